@@ -22,7 +22,7 @@ simulate: install
 
 # For another run: make chaos CHAOS='--seed 7 --faults 50 --device cuda'
 chaos: install
-	$(BIN)/python tests/chaos.py $(CHAOS)
+	PYTHONPATH=tests $(BIN)/python -m support.chaos $(CHAOS)
 
 # For some measures only: make bench BENCH='steady pauses --contestants elf ddp'
 bench: bench-install

@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.arena import DEADLINE, Arena, TrialFailed
 from benchmarks.report import Options, Report, judged
-from elf._member import Member, Position
+from elf._protocol.member import Member, Position
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import _OPTIONS, prepare_grpc
 from elf_proto.elf_pb2_grpc import ControllerStub

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from benchmarks.arena import DEADLINE, Arena, ask
 from benchmarks.report import Options, Report
-from elf._mesh import Mesh
+from elf._comm.control_channel import Mesh
 
 _MESSAGE = bytes(64)
 _EXCHANGES = 1000  # in one trial, over all members

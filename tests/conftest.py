@@ -13,7 +13,7 @@ def _clean_environment(monkeypatch):
 @pytest.fixture
 def make_cluster(tmp_path):
     """For a cluster with options: `make_cluster(lease=2)`."""
-    from harness import Cluster
+    from support.harness import Cluster
 
     clusters = []
 
@@ -47,7 +47,7 @@ def any_cluster(make_cluster, device):
 @pytest.fixture
 def standing(make_cluster, tmp_path):
     """`controller, cluster = standing()`: a cluster whose controller is a process that can be killed."""
-    from harness import ControllerProcess
+    from support.harness import ControllerProcess
 
     controllers = []
 

@@ -10,7 +10,7 @@ import subprocess
 import urllib.request
 from contextlib import ExitStack, suppress
 
-from operating import SECONDS, until
+from support.operating import SECONDS, until
 
 PROGRAMS = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm", "openssl"]
 CONTROLLERS = "job-controller,statefulset-controller,serviceaccount-controller,garbage-collector-controller"

@@ -21,7 +21,7 @@ from threading import Event
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from operating import fetch
+from support.operating import fetch
 
 
 def expand(text, variables):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from operating import SECONDS, fetch
+from support.operating import SECONDS, fetch
 
 pytestmark = pytest.mark.deploy
 

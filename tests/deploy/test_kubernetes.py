@@ -8,14 +8,14 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
+import endless
 import pytest
 from control_plane import ControlPlane, self_signed
 from kubelet import Kubelet
 
-import endless
-from elf_controller._operator import Operator
-from harness import wait_until
-from operating import HOSTILE, job_info
+from elf_controller._cli.operator import Operator
+from support.harness import wait_until
+from support.operating import HOSTILE, job_info
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 

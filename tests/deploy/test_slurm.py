@@ -8,11 +8,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import endless
 import pytest
 
-import endless
-from harness import wait_until
-from operating import HOSTILE, SECONDS, is_alive, job_info
+from support.harness import wait_until
+from support.operating import HOSTILE, SECONDS, is_alive, job_info
 
 SCRIPT = Path(__file__).parents[2] / "deploy/slurm/elf.sbatch"
 

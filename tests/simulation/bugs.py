@@ -1,9 +1,9 @@
 """Protocol bugs to plant, to show that the simulator finds them. Each takes pytest's `monkeypatch`."""
 
-from elf_controller import _recovery
-from elf_controller._job import Job
-from elf_controller._leases import Leases
-from elf_controller._record import Record
+from elf_controller._core import recovery
+from elf_controller._core.job import Job
+from elf_controller._core.leases import Leases
+from elf_controller._core.record import Record
 from elf_proto import elf_pb2 as pb
 from simulation.logic import Member
 
@@ -62,13 +62,13 @@ def a_leaver_is_released_at_its_goodbye(patch):
 
 @bug
 def joiners_pass_for_holders(patch):
-    holds = _recovery.holds
-    patch.setattr(_recovery, "holds", lambda report, ballots: not report.holder or holds(report, ballots))
+    holds = recovery.holds
+    patch.setattr(recovery, "holds", lambda report, ballots: not report.holder or holds(report, ballots))
 
 
 @bug
 def a_vote_one_short_is_worthless(patch):
-    patch.setattr(_recovery, "holds", lambda report, ballots: report.holder and report.ballots == ballots)
+    patch.setattr(recovery, "holds", lambda report, ballots: report.holder and report.ballots == ballots)
 
 
 @bug

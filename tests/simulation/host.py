@@ -1,7 +1,7 @@
 """The controller's shell, and the streams to it."""
 
-from elf_controller._job import Job
-from elf_controller._record import Record
+from elf_controller._core.job import Job
+from elf_controller._core.record import Record
 
 TICK = 0.25
 

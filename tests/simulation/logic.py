@@ -4,5 +4,5 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
-_member = runpy.run_path(str(Path(find_spec("elf").origin).with_name("_member.py")))
+_member = runpy.run_path(str(Path(find_spec("elf").origin).parent / "_protocol/member.py"))
 Member, Position = _member["Member"], _member["Position"]

@@ -8,7 +8,7 @@
 4. The controller is not in the step: a job trains to its end while the controller is down.
 """
 
-from elf_controller._record import Record, Stage
+from elf_controller._core.record import Record, Stage
 from elf_proto import elf_pb2 as pb
 from simulation.world import require
 

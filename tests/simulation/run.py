@@ -2,7 +2,7 @@
 
 import itertools
 
-from elf_controller._record import Stage
+from elf_controller._core.record import Stage
 from simulation.faults import Faults
 from simulation.host import Host
 from simulation.process import Process

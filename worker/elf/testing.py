@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Self
 
-from elf._settings import whole_number as _whole_number
+from elf._base.settings import whole_number as _whole_number
 from elf_proto._errors import UsageError as _UsageError
 
 __all__ = ["FaultPlan"]

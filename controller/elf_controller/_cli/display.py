@@ -1,0 +1,115 @@
+"""Jobs and events in a terminal."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from elf_controller._server.views import plain
+from elf_proto import elf_pb2 as pb
+from elf_proto._log import printable
+
+_STYLES = {
+    **dict.fromkeys(["running", "finished", "start", "resume", "join", "finish"], "green"),
+    **dict.fromkeys(["waiting", "recovering", "joining", "leaving", "leave", "recovery"], "yellow"),
+    **dict.fromkeys(["interrupted", "failed", "silent", "failure", "refusal", "interruption", "stop"], "red"),
+}
+_COLUMNS = ("RANK", "WORKER", "HOST", "STATE", "STEP", "COMPUTE", "GPU")
+
+
+def show_jobs(snapshots: Iterable[Sequence[pb.JobInfo]], as_json: bool, *, live: bool) -> None:
+    console = Console(soft_wrap=True)
+    if as_json:
+        for jobs in snapshots:
+            print(json.dumps({"jobs": [plain(job) for job in jobs]}), flush=True)
+    elif live and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as screen:
+            for jobs in snapshots:
+                screen.update(_jobs(jobs), refresh=True)
+    else:
+        for jobs in snapshots:
+            console.print(_jobs(jobs), end="\n\n" if live else "\n")
+
+
+def show_events(events: Iterable[pb.Event], as_json: bool) -> None:
+    console = Console(soft_wrap=True)
+    for event in events:
+        if as_json:
+            print(json.dumps(plain(event)), flush=True)
+        else:
+            console.print(_event(event))
+
+
+def _event(event: pb.Event) -> Text:
+    return Text.assemble(
+        (time.strftime("%Y-%m-%d %H:%M:%S  ", time.localtime(event.time)), "dim"),
+        printable(f"{event.job}  step {event.step:<6} "),
+        (f"{event.kind:<13}", _STYLES.get(event.kind, "")),
+        printable(f"{event.worker}: {event.reason}" if event.worker else event.reason),
+    )
+
+
+def _jobs(jobs: Sequence[pb.JobInfo]) -> Text:
+    return Text("\n\n").join(Text("\n").join(_job(job)) for job in jobs) if jobs else Text("no jobs")
+
+
+def _job(job: pb.JobInfo) -> Iterator[Text]:
+    facts = [f"step {job.step}" + (f" of {job.total_steps}" if job.total_steps else "")]
+    facts += [f"generation {job.generation}", f"{job.shard} shards"]
+    if job.samples_per_second:
+        facts.append(f"{job.samples_per_second:,.1f} samples/s")
+    if job.HasField("loss"):
+        facts.append(f"loss {job.loss:.4g}")
+    if job.HasField("checkpoint_age_seconds"):
+        facts.append(f"checkpoint {job.checkpoint_age_seconds:.0f} s ago")
+    state = (job.state, _STYLES.get(job.state, ""))
+    yield Text.assemble((printable(job.name), "bold"), "  ", state, "  ", ", ".join(facts))
+    if job.reason:
+        yield Text(f"  {printable(job.reason)}")
+    if job.workers:
+        yield from _table(job.workers)
+
+
+def _table(workers: Sequence[pb.WorkerInfo]) -> Iterator[Text]:
+    """Laid out by hand, because a name that was cut or folded to fit could not be pasted into `elf remove`."""
+    rows = [_COLUMNS, *([printable(cell) for cell in _row(worker)] for worker in workers)]
+    widths = [max(map(cell_len, column)) if any(column[1:]) else 0 for column in zip(*rows, strict=True)]
+    for row, style in zip(rows, ["dim", *(_STYLES.get(worker.state, "") for worker in workers)], strict=True):
+        cells = [set_cell_size(cell, width) for cell, width in zip(row, widths, strict=True) if width]
+        yield Text("  " + "  ".join(cells).rstrip(), style)
+
+
+def _row(worker: pb.WorkerInfo) -> list[str]:
+    telemetry = worker.telemetry
+    return [
+        str(worker.rank) if worker.HasField("rank") else "-",
+        worker.name,
+        worker.host,
+        worker.state,
+        _duration(telemetry.step_seconds),
+        _duration(telemetry.compute_seconds) + (" (slowest)" if worker.slowest else ""),
+        ", ".join(_gpu(telemetry.gpu)),
+    ]
+
+
+def _duration(seconds: float) -> str:
+    if not seconds:
+        return ""
+    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def _gpu(gpu: pb.Gpu) -> Iterator[str]:
+    if gpu.model:
+        yield gpu.model
+    if gpu.HasField("load_percent"):
+        yield f"{gpu.load_percent}% load"
+    if gpu.HasField("memory_total_bytes"):
+        yield f"{gpu.memory_used_bytes / 2**30:.1f}/{gpu.memory_total_bytes / 2**30:.1f} GiB"
+    if gpu.HasField("temperature_celsius"):
+        yield f"{gpu.temperature_celsius} C"
+    if gpu.uuid:
+        yield gpu.uuid

@@ -1,0 +1,250 @@
+"""`elf run`: starts workers, decides which to restart, and says how the job ended."""
+
+import math
+import os
+import shlex
+import signal
+import sys
+import time
+import uuid
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from elf_controller._cli import host
+from elf_controller._cli.operator import NotFound, Operator, Unreachable, checked_name
+from elf_controller._cli.processes import Processes
+from elf_controller._server.server import Controller, create_controller
+from elf_proto import elf_pb2 as pb
+from elf_proto._address import DEFAULT_CONTROLLER, Address
+from elf_proto._client import token
+from elf_proto._errors import ControllerError, ElfError, UsageError
+from elf_proto._log import get_logger
+
+_CONTROLLER_SECONDS = 15  # for a named controller that is starting at the same time
+_POLL_SECONDS = 0.1
+_LOOK_SECONDS = 0.5
+
+_REMOVED, _INTERRUPTED, _TERMINATED = 75, 130, 143
+# Exit codes that are no crash, and what each makes our own.
+_LEFT = {
+    0: _REMOVED,
+    _REMOVED: _REMOVED,
+    _INTERRUPTED: _INTERRUPTED,
+    _TERMINATED: _TERMINATED,
+    -signal.SIGINT: _INTERRUPTED,
+    -signal.SIGTERM: _TERMINATED,
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: list[str]  # a script, or "-m" and a module
+    args: list[str]
+    job: str
+    workers: int | None
+    initial_workers: int | None
+    max_restarts: int
+    grace: int
+
+    def __post_init__(self) -> None:
+        checked_name("job's name", self.job)
+        if len(self.program) == 1 and not os.path.exists(self.program[0]):
+            raise UsageError(f"there is no script {self.program[0]!r}")
+
+
+def own_controller(listen: str | None, **options: Any) -> Controller:
+    """Prefers the default address, where the other commands look."""
+    if os.environ.get("ELF_TLS_CA"):
+        raise UsageError("ELF_TLS_CA is set, but only `elf controller` serves TLS: name one with --controller")
+    if listen is None:
+        with suppress(ControllerError):
+            return create_controller(DEFAULT_CONTROLLER, **options)
+    return create_controller("127.0.0.1:0" if listen is None else listen, **options)
+
+
+def launch(plan: Plan, controller: Controller | str) -> int:
+    """Runs the workers to their end, and returns the exit code."""
+    if isinstance(controller, Controller):
+        own, address = controller, host.reachable(Address.parse(controller.address))
+        controller._announce()
+    else:
+        own, address = None, Address.parse(controller)
+    with closing(Operator(str(address))) as operator, closing(Processes(plan.grace)) as processes:
+        return _Launcher(plan, address, own, operator, processes).run()
+
+
+class _Launcher:
+    def __init__(
+        self, plan: Plan, address: Address, own: Controller | None, operator: Operator, processes: Processes
+    ) -> None:
+        self._plan, self._address, self._own = plan, address, own
+        self._operator, self._processes = operator, processes
+        self._log = get_logger()
+        self._before = self._await_controller()
+        self._ranks, self._threads, self._shares_gpus = host.place(plan.workers, self._before.workers)
+        self._count = len(self._ranks)
+        self._restarts: Counter[int] = Counter()
+        self._codes: list[int] = []  # of the workers that have ended for good
+        self._stopped_by: int | None = None  # the exit code that stands for a signal
+        self._error: ElfError | None = None
+        self._kill_at = math.inf
+
+    def run(self) -> int:
+        self._say_how_to_add_workers()
+        self._catch_signals()
+        for rank in self._ranks:
+            self._start(rank, self._plan.initial_workers or self._count)
+        next_look = 0.0
+        while self._processes:
+            for rank, code in self._processes.poll(_POLL_SECONDS).items():
+                self._ended(rank, code)
+            if time.monotonic() >= self._kill_at:
+                self._log.warning(f"killing the workers that have not left within {self._plan.grace} s")
+                self._processes.signal(signal.SIGKILL)
+                self._kill_at = math.inf
+            elif time.monotonic() >= next_look and not self._stopping:
+                self._look_for_trouble()
+                next_look = time.monotonic() + _LOOK_SECONDS
+        if self._own:
+            self._serve_the_others()
+        return self._outcome()
+
+    # Starting
+
+    def _await_controller(self) -> pb.JobInfo:
+        deadline = time.monotonic() + _CONTROLLER_SECONDS
+        while True:
+            try:
+                return self._operator.jobs(self._plan.job)[0]
+            except NotFound:
+                return pb.JobInfo()
+            except Unreachable:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(_POLL_SECONDS)
+
+    def _say_how_to_add_workers(self) -> None:
+        plan = self._plan
+        command = ["elf", "run", "-n", "1", "--controller", str(self._address), "--job", plan.job]
+        where = "on this host" if self._address.is_loopback else "on any host"
+        needs = ", with the same ELF_TOKEN" if token() else ""
+        self._log.info(f"to add a worker {where}{needs}: {shlex.join([*command, *plan.program, *plan.args])}")
+
+    def _start(self, rank: int, initial_workers: int) -> None:
+        if self._stopping:
+            return
+        command = [sys.executable, *self._plan.program, *self._plan.args]
+        pid = self._processes.start(rank, command, self._environment(rank, initial_workers))
+        if self._stopping:  # the signal came while this one was starting, too early for it to have any state
+            os.kill(pid, signal.SIGTERM)
+        self._log.info("worker started", local_rank=rank, pid=pid)
+
+    def _environment(self, rank: int, initial_workers: int) -> dict[str, str]:
+        defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(self._threads)}
+        ours = {
+            "ELF_CONTROLLER": str(self._address),
+            "ELF_JOB": self._plan.job,
+            "ELF_INITIAL_WORKERS": str(initial_workers),
+            "LOCAL_RANK": str(rank),
+        }
+        if (name := os.environ.get("ELF_NAME", "").strip()) and self._count > 1:
+            ours["ELF_NAME"] = f"{name}-{rank}"
+        if self._shares_gpus:
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+            ours["NCCL_HOSTID"] = f"elf-{uuid.uuid4().hex}"
+            if self._address.is_loopback:
+                defaults |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        return defaults | dict(os.environ) | ours
+
+    # Stopping
+
+    @property
+    def _stopping(self) -> bool:
+        return bool(self._stopped_by or self._error)
+
+    def _catch_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_stop_signal)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
+            signal.signal(signal.SIGHUP, self._on_stop_signal)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: self._processes.signal(number))
+
+    def _on_stop_signal(self, number: int, _frame: object) -> None:
+        passed = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+        self._stopped_by = self._stopped_by or 128 + passed
+        self._stop_workers(passed)
+
+    def _stop_workers(self, number: int) -> None:
+        self._kill_at = min(self._kill_at, time.monotonic() + self._plan.grace)
+        self._processes.signal(number)
+
+    def _look_for_trouble(self) -> None:
+        if self._own and self._own._ended.done():
+            self._error = ControllerError(f"the controller stopped: {self._own._ended.exception()}")
+        elif self._codes and self._processes and not self._plan.initial_workers:
+            job = self._job()
+            if job.state == "waiting" and len(job.workers) >= len(self._processes):
+                self._error = ElfError(f"the job waits for {self._count} workers, but only {len(job.workers)} came")
+        if self._error:
+            self._stop_workers(signal.SIGTERM)
+
+    # Ending
+
+    def _ended(self, rank: int, code: int) -> None:
+        log = self._log.bind(local_rank=rank, **({"exit_code": code} if code >= 0 else {"signal": -code}))
+        if code in _LEFT or self._stopping:
+            log.info("worker ended")
+        elif (state := self._job().state) in ("finished", "failed"):
+            log.warning(f"worker crashed; not restarting it, since the job has {state}")
+        elif self._restarts[rank] >= self._plan.max_restarts:
+            log.warning("worker crashed; it has no restarts left")
+        else:
+            self._restarts[rank] += 1
+            log.warning(f"worker crashed; restart {self._restarts[rank]} of {self._plan.max_restarts}")
+            self._start(rank, initial_workers=1)  # the others may have come and gone
+            return
+        self._codes.append(code)
+
+    def _serve_the_others(self) -> None:
+        """Workers that were added from elsewhere still need our controller."""
+        since, told = time.monotonic(), False
+        while not self._stopping and _has_live_workers(self._job()):
+            if not told and time.monotonic() - since > 1:
+                self._log.info("no worker is left here; the controller goes on for those that were added")
+                told = True
+            time.sleep(_LOOK_SECONDS)
+        if not self._stopping:
+            self._look_for_trouble()
+
+    def _outcome(self) -> int:
+        job = self._job()
+        # A job that had finished before we came says nothing about a script that crashed on its first line.
+        if job.state == "finished" and (self._before.state != "finished" or 0 in self._codes):
+            self._log.info("the job finished", job=job.name, step=job.step)
+            return 0
+        if self._error:
+            raise self._error
+        if self._stopped_by:
+            return self._stopped_by
+        if job.state == "failed":
+            raise ElfError(f"the job failed: {job.reason}")
+        if not all(code in _LEFT for code in self._codes):
+            raise ElfError("workers crashed, and the job did not finish here; their output is above")
+        if not job.state and not any(self._codes):
+            raise ElfError(f"the workers have ended, but {job.reason}")
+        self._log.warning("the workers have left, and the job has not finished", job=job.name, step=job.step)
+        return max(_LEFT[code] for code in self._codes)
+
+    def _job(self) -> pb.JobInfo:
+        """Without a state, and with the reason, if the controller cannot say."""
+        try:
+            return self._operator.jobs(self._plan.job)[0]
+        except ControllerError as error:
+            return pb.JobInfo(name=self._plan.job, reason=str(error))
+
+
+def _has_live_workers(job: pb.JobInfo) -> bool:
+    return job.state != "finished" and any(worker.state != "silent" for worker in job.workers)

@@ -1,0 +1,1 @@
+"""The controller's state machine, with no I/O, thread or clock."""

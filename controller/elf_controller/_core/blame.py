@@ -1,0 +1,52 @@
+"""Whom to leave out when groups keep failing although every member is alive."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from elf_controller._core.record import Generation, Record
+from elf_proto import elf_pb2 as pb
+
+# Strikes without a commit in between. A failure that takes seconds to show counts for more.
+STRIKE_LIMIT = 10
+SLOW_FAILURE_STRIKES = 5
+
+
+def involved(worker: str, failure: pb.Failure, generation: Generation) -> list[str]:
+    """The workers that a reported failure may be the fault of, the likelier first."""
+    if failure.cause == pb.Failure.PEER:
+        return []
+    suspects = generation.members[failure.suspect : failure.suspect + 1] if failure.HasField("suspect") else ()
+    return list(suspects) if failure.cause == pb.Failure.TIMEOUT else [*suspects, worker]
+
+
+def stalled(reports: Mapping[str, pb.Status], holders: Sequence[str]) -> list[str]:
+    """The holders that were still in their own code when another's step timeout ran out."""
+    # A joiner's timeout proves nothing: it may have waited through an evaluation.
+    if any(reports[worker].failure.cause == pb.Failure.TIMEOUT for worker in holders):
+        return [worker for worker in holders if reports[worker].busy]
+    return []
+
+
+class Blame:
+    """The tally of a run of recoveries with no commit between them."""
+
+    def __init__(self) -> None:
+        self._strikes = 0
+        self._charges: Counter[str] = Counter()
+
+    def charge(self, reports: Mapping[str, pb.Status], record: Record) -> None:
+        slow = (pb.Failure.UNREACHABLE, pb.Failure.TIMEOUT)
+        self._strikes += SLOW_FAILURE_STRIKES if any(r.failure.cause in slow for r in reports.values()) else 1
+        for worker, report in reports.items():
+            generation = record.go if record.go and report.generation == record.go.number else record.current
+            self._charges.update(involved(worker, report.failure, generation))
+            if report.failure.cause == pb.Failure.TIMEOUT:
+                self._charges[worker] -= 1  # it was there, and waiting
+
+    def culprit(self, holders: Sequence[str]) -> str | None:
+        """Once the limit is reached: the holder most often involved, or the youngest of several."""
+        if self._strikes < STRIKE_LIMIT:
+            return None
+        worker = max(reversed(holders), key=self._charges.__getitem__)
+        # The job stops without its only holder, so that takes evidence.
+        return worker if len(holders) > 1 or self._charges[worker] > 0 else None

@@ -1,0 +1,1 @@
+"""The controller's I/O: gRPC, HTTP, storage and the clock."""

@@ -1,0 +1,113 @@
+"""Prometheus metrics. Each scrape is built afresh, so a worker or job that is gone leaves no series behind."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from elf_controller._server.history import PAUSE_BUCKETS, History
+from elf_controller._server.hub import Room
+from elf_controller._server.views import describe
+from elf_proto import elf_pb2 as pb
+
+_STATES = ("waiting", "running", "recovering", "interrupted", "finished", "failed")
+
+_GAUGES = {
+    "elf_job_state": "1 for the state that the job is in, and 0 for the others.",
+    "elf_members": "Workers that are training in the job.",
+    "elf_step": "Committed steps.",
+    "elf_planned_steps": "The step at which the job ends, if it has a set end.",
+    "elf_generation": "The number of the current member list.",
+    "elf_samples_per_second": "The whole job's recent rate.",
+    "elf_loss": "The loss of a recent step.",
+    "elf_checkpoint_age_seconds": "Time since the newest checkpoint was written.",
+    "elf_worker_step_seconds": "A recent step, from commit to commit.",
+    "elf_worker_compute_seconds": "The part of that step that this worker spent computing.",
+    "elf_gpu_info": "The model and UUID of a worker's GPU.",
+    "elf_gpu_memory_used_bytes": "Memory in use on a worker's GPU, by any process.",
+    "elf_gpu_memory_total_bytes": "All memory of a worker's GPU.",
+    "elf_gpu_load_percent": "The share of recent time in which a worker's GPU ran a kernel.",
+    "elf_gpu_temperature_celsius": "The temperature of a worker's GPU.",
+}
+# By kind of event. A reason that is listed starts at 0, since a query sees no increase in a new series.
+_COUNTERS = {
+    "join": ("elf_joins", "Workers that joined.", ["start", "resume", "arrived"]),
+    "leave": ("elf_leaves", "Workers that left in good order.", ["asked", "removed", "closed"]),
+    "failure": (
+        "elf_failures",
+        "Workers that were lost.",
+        ["disconnected", "lease_expired", "exception", "stalled", "breaks_group", "gpu", "no_state"],
+    ),
+    "refusal": ("elf_refusals", "Workers that were not let in.", ["mismatch", "unreachable"]),
+}
+
+Reading = tuple[str, dict[str, str], float]
+
+
+class Scrape(Collector):
+    """Build it on the event loop. It may then be rendered on any thread."""
+
+    def __init__(self, rooms: Iterable[Room]) -> None:
+        self._gauges = {name: GaugeMetricFamily(name, text) for name, text in _GAUGES.items()}
+        self._counters = {
+            kind: CounterMetricFamily(name, text, labels=["job_name", "reason"])
+            for kind, (name, text, _) in _COUNTERS.items()
+        }
+        self._pauses = HistogramMetricFamily(
+            "elf_pause_seconds", "Time between the two commits around a change of members.", labels=["job_name"]
+        )
+        for room in rooms:
+            job = describe(room)
+            # `job` is a label that Prometheus sets itself.
+            for name, labels, value in itertools.chain(_job_readings(job), _worker_readings(job)):
+                self._gauges[name].add_sample(name, {"job_name": job.name, **labels}, value)
+            self._add_history(job.name, room.history)
+
+    def collect(self) -> list[Metric]:
+        return [*self._gauges.values(), *self._counters.values(), self._pauses]
+
+    def _add_history(self, job: str, history: History) -> None:
+        zeros = {(kind, reason): 0 for kind, (_, _, reasons) in _COUNTERS.items() for reason in reasons}
+        for (kind, reason), count in (zeros | history.counts).items():
+            if kind in self._counters:
+                self._counters[kind].add_metric([job, reason], count)
+        buckets = zip(map(floatToGoString, PAUSE_BUCKETS), itertools.accumulate(history.pauses), strict=True)
+        self._pauses.add_metric([job], list(buckets), history.paused_seconds)
+
+
+def _job_readings(job: pb.JobInfo) -> Iterator[Reading]:
+    for state in _STATES:
+        yield "elf_job_state", {"state": state}, state == job.state
+    yield "elf_members", {}, job.members
+    yield "elf_step", {}, job.step
+    yield "elf_generation", {}, job.generation
+    yield "elf_samples_per_second", {}, job.samples_per_second
+    if job.total_steps:
+        yield "elf_planned_steps", {}, job.total_steps
+    if job.HasField("loss"):
+        yield "elf_loss", {}, job.loss
+    if job.HasField("checkpoint_age_seconds"):
+        yield "elf_checkpoint_age_seconds", {}, job.checkpoint_age_seconds
+
+
+def _worker_readings(job: pb.JobInfo) -> Iterator[Reading]:
+    seen: Counter[str] = Counter()
+    for worker in job.workers:
+        name = worker.name
+        while seen[name]:  # names need not be unique, but series must
+            seen[name] += 1
+            name = f"{name}#{seen[name]}"
+        seen[name] = 1
+        labels, telemetry = {"worker": name}, worker.telemetry
+        if telemetry.step_seconds:
+            yield "elf_worker_step_seconds", labels, telemetry.step_seconds
+            yield "elf_worker_compute_seconds", labels, telemetry.compute_seconds
+        if telemetry.HasField("gpu"):
+            yield "elf_gpu_info", labels | {"model": telemetry.gpu.model, "uuid": telemetry.gpu.uuid}, 1
+        for field, value in telemetry.gpu.ListFields():
+            if f"elf_gpu_{field.name}" in _GAUGES:
+                yield f"elf_gpu_{field.name}", labels, value

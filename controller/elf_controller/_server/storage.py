@@ -1,0 +1,107 @@
+"""The controller's SQLite file: each job's record, and its newest events."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from elf_controller._core.record import Record
+from elf_proto import elf_pb2 as pb
+from elf_proto._errors import ControllerError
+from elf_proto._limits import MAX_EVENTS_PER_JOB
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"elf ")
+_PAGE = 1000
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (name TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, job TEXT NOT NULL, event BLOB NOT NULL);
+CREATE INDEX events_by_job ON events (job, id);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Storage:
+    """With no path, the database is in memory."""
+
+    def __init__(self, path: str | PathLike[str] | None) -> None:
+        # SQLite would take "" for a temporary file, and ":memory:" for none.
+        self._path = ":memory:" if path is None else Path(path).absolute()
+        with self._explaining("open"):
+            self._db = sqlite3.connect(self._path, timeout=1, check_same_thread=False)
+            try:
+                self._prepare()
+            except BaseException:
+                self._db.close()
+                raise
+
+    def _prepare(self) -> None:
+        # The lock is held until the file is closed, which keeps a second controller out.
+        self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+        if not self._value("SELECT count(*) FROM sqlite_master"):
+            self._db.executescript(_SCHEMA)
+        if self._value("PRAGMA application_id") != _APPLICATION_ID:
+            raise ControllerError(f"{self._path} is not an elf state file")
+        if (version := self._value("PRAGMA user_version")) != FORMAT_VERSION:
+            raise ControllerError(f"{self._path} has format {version}, which needs a newer release of elf")
+        if self._value("PRAGMA quick_check") != "ok":
+            raise ControllerError(f"the state file {self._path} is damaged")
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+
+    def records(self) -> list[Record]:
+        with self._explaining("read"):
+            try:
+                return [Record.from_json(text) for (text,) in self._db.execute("SELECT record FROM jobs")]
+            except (ValueError, KeyError, TypeError) as error:
+                raise ControllerError(f"the state file {self._path} is damaged: {error!r}") from None
+
+    def store(self, record: Record, events: Sequence[pb.Event]) -> None:
+        with self._explaining("write"), self._db:
+            self._db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?)", (record.name, record.to_json()))
+            if events:
+                rows = [(record.name, event.SerializeToString()) for event in events]
+                self._db.executemany("INSERT INTO events (job, event) VALUES (?, ?)", rows)
+                self._db.execute(
+                    "DELETE FROM events WHERE job = :job AND id <= "
+                    "(SELECT id FROM events WHERE job = :job ORDER BY id DESC LIMIT 1 OFFSET :keep)",
+                    {"job": record.name, "keep": MAX_EVENTS_PER_JOB},
+                )
+
+    def events(self, job: str, after: int) -> list[pb.Event]:
+        """A page of one job's events, or of all if `job` is empty."""
+        query = "SELECT id, event FROM events WHERE id > ? AND ? IN ('', job) ORDER BY id LIMIT ?"
+        events = []
+        with self._explaining("read"):
+            for number, data in self._db.execute(query, (after, job, _PAGE)):
+                events.append(pb.Event.FromString(data))
+                events[-1].id = number
+        return events
+
+    def forget(self, job: str) -> None:
+        with self._explaining("write"), self._db:
+            self._db.execute("DELETE FROM jobs WHERE name = ?", (job,))
+            self._db.execute("DELETE FROM events WHERE job = ?", (job,))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _value(self, query: str) -> object:
+        return self._db.execute(query).fetchone()[0]
+
+    @contextmanager
+    def _explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except DecodeError as error:
+            raise ControllerError(f"the state file {self._path} is damaged: {error}") from None
+        except sqlite3.Error as error:
+            busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            why = "another controller is using it" if busy else error
+            raise ControllerError(f"cannot {action} the state file {self._path}: {why}") from None

@@ -1,0 +1,89 @@
+"""A job as operators see it."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf.message import Message
+
+from elf_controller._core.job import Job
+from elf_controller._core.record import Record, Stage
+from elf_controller._server.hub import Room
+from elf_proto import elf_pb2 as pb
+
+
+def describe(room: Room) -> pb.JobInfo:
+    job, record, history = room.job, room.job.record, room.history
+    workers = [
+        pb.WorkerInfo(
+            name=name,
+            host=job.peers[worker].hello.host if worker in job.peers else "",
+            rank=record.current.ranks.get(worker),
+            state=_worker_state(job, worker),
+            telemetry=room.streams[worker].telemetry if worker in room.streams else None,
+        )
+        for worker, name in job.names().items()
+    ]
+    running = record.stage is Stage.RUNNING
+    members = [worker for worker in workers if running and worker.HasField("rank") and worker.state != "silent"]
+    if len(timed := [worker for worker in members if worker.telemetry.compute_seconds]) > 1:
+        max(timed, key=lambda worker: worker.telemetry.compute_seconds).slowest = True
+    return pb.JobInfo(
+        name=record.name,
+        state=_job_state(record),
+        reason=record.fence or ("" if running else record.reason),
+        generation=record.current.number,
+        step=record.step,
+        total_steps=record.total_steps,
+        shard=record.shard,
+        first_shard=record.first_shard,
+        workers=workers,
+        members=len(members),
+        samples_per_second=history.samples_per_second if running and not record.fence else 0,
+        loss=history.loss,
+        checkpoint_age_seconds=history.checkpoint_time and max(time.time() - history.checkpoint_time, 0),
+    )
+
+
+def dashboard(rooms: Mapping[str, Room], chosen: str) -> dict[str, Any]:
+    """A line on every job, and all about one: the one chosen, or else the newest of those that run."""
+    records = [room.job.record for room in rooms.values()]
+    if not records:
+        return {"jobs": [], "job": None}
+    room = rooms.get(chosen) or rooms[max(reversed(records), key=lambda r: r.stage is Stage.RUNNING).name]
+    return {
+        "jobs": [{"name": record.name, "state": _job_state(record), "step": record.step} for record in records],
+        "job": describe(room),
+        "points": [point._asdict() for point in room.history.points],
+        "events": list(room.history.events),
+        "longest_pause_seconds": room.history.longest_pause,
+    }
+
+
+def plain(value: Any) -> Any:
+    """Messages as JSON data. Unlike protobuf's own mapping, it has every field, and numbers stay numbers."""
+    if isinstance(value, Message):
+        return {
+            name: None if field.has_presence and not value.HasField(name) else plain(getattr(value, name))
+            for name, field in value.DESCRIPTOR.fields_by_name.items()
+        }
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else [plain(item) for item in value]
+
+
+def _job_state(record: Record) -> str:
+    return "recovering" if record.fence else record.stage.value
+
+
+def _worker_state(job: Job, worker: str) -> str:
+    if job.record.stage is Stage.FINISHED:
+        return "leader" if worker == job.record.leader else "finished"
+    if worker in job.leases.silent:
+        return "silent"
+    if job.is_leaving(worker):
+        return "leaving"
+    return "training" if worker in job.record.current else "joining"

@@ -1,0 +1,288 @@
+"""`elf run`, with small scripts that speak the protocol and need no torch."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from elf_controller import create_controller
+from elf_controller._cli import host, launcher
+from elf_proto import elf_pb2 as pb
+from elf_proto._address import Address
+from elf_proto._errors import ControllerError, UsageError
+from support.operating import Background, Puppet, elf, is_alive, job_info, until
+
+OWN = ("--listen", "127.0.0.1:0", "--lease", 600)  # puppets send no heartbeats
+PRELUDE = f"""
+import json, os, pathlib, signal, sys, time
+RANK = int(os.environ["LOCAL_RANK"])
+HERE = pathlib.Path(__file__).parent
+
+def join():
+    sys.path.append({str(Path(__file__).parents[2])!r})
+    from support.operating import Puppet
+    env = os.environ
+    return Puppet(env["ELF_CONTROLLER"], f"w{{RANK}}", env["ELF_JOB"], int(env["ELF_INITIAL_WORKERS"]))
+
+def idle():
+    print("ready", os.getpid())
+    for _ in range(2000):
+        time.sleep(0.05)
+"""
+SHOW_ENVIRONMENT = "print(json.dumps(dict(os.environ, args=sys.argv[1:])))\n"
+FAKE_DRIVER = """
+class NVMLError(Exception): pass
+def nvmlInit(): pass
+def nvmlShutdown(): pass
+def nvmlDeviceGetCount(): return 2
+def nvmlDeviceGetHandleByIndex(index): return index
+def nvmlDeviceGetUUID(handle): return f"GPU-{handle}"
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        path = tmp_path / "my train.py"
+        path.write_text(PRELUDE + textwrap.dedent(body))
+        return path
+
+    return write
+
+
+def environments(result):
+    return [json.loads(line[4:]) for line in sorted(result.stdout.splitlines())]
+
+
+def test_workers_get_their_settings_and_arguments_and_the_job_finishes(script):
+    args = ["-n", "5", "--help", "--", "", "two words", "--job=x", "$HOME"]
+    path = script(SHOW_ENVIRONMENT + "join().finish()")
+    result = elf("run", "-n", 2, "--job", "my job", *OWN, path, *args, ELF_NAME="pod", OMP_NUM_THREADS="7")
+    assert result.returncode == 0, result.stderr
+    for index, env in enumerate(seen := environments(result)):
+        assert (env["LOCAL_RANK"], env["ELF_NAME"], env["args"]) == (str(index), f"pod-{index}", args)
+        assert (env["ELF_JOB"], env["ELF_INITIAL_WORKERS"], env["OMP_NUM_THREADS"]) == ("my job", "2", "7")
+    assert len(seen) == 2
+    hint = result.stderr.partition("to add a worker on this host: ")[2].splitlines()[0]
+    address = seen[0]["ELF_CONTROLLER"]
+    assert shlex.split(hint) == [
+        "elf",
+        "run",
+        "-n",
+        "1",
+        "--controller",
+        address,
+        "--job",
+        "my job",
+        str(path),
+        *args,
+    ]
+
+
+def test_output_keeps_its_stream_and_bytes_and_comes_in_whole_labelled_lines(script):
+    path = script("""
+        for number in range(2000):
+            sys.stdout.write(f"{number} of ")
+            sys.stdout.write(f"worker {RANK} é\\n")
+        sys.stderr.write("no line end")
+    """)
+    result = elf("run", "-n", 2, *OWN, path)
+    for rank in range(2):
+        ours = [line for line in result.stdout.splitlines() if line.startswith(f"[{rank}] ")]
+        assert ours == [f"[{rank}] {number} of worker {rank} é" for number in range(2000)]
+        assert f"[{rank}] no line end\n" in result.stderr
+    assert result.returncode == 1
+    assert result.stderr.endswith("elf: the workers have ended, but there is no job named 'default'\n")
+
+
+def test_with_json_logs_every_line_is_json(script):
+    path = script("""print("plain"); print('{"loss": 2}'); print("[1]"); join().finish()""")
+    result = elf("run", "--log-format", "json", "-n", 1, *OWN, path)
+    assert [json.loads(line) for line in result.stdout.splitlines()] == [
+        {"local_rank": 0, "event": "plain"},
+        {"local_rank": 0, "loss": 2},
+        {"local_rank": 0, "event": "[1]"},
+    ]
+    assert [json.loads(line)["event"] for line in result.stderr.splitlines()][-1] == "the job finished"
+
+
+@pytest.mark.parametrize(("count", "workers", "host_ids"), [((), 2, 0), (("-n", 3), 3, 3)])
+def test_one_worker_a_gpu_and_a_host_id_each_when_they_share(script, tmp_path, monkeypatch, count, workers, host_ids):
+    (tmp_path / "pynvml.py").write_text(FAKE_DRIVER)
+    for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_HOSTID"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    seen = environments(elf("run", *count, *OWN, script(SHOW_ENVIRONMENT)))
+    assert len(seen) == workers
+    assert len({env["NCCL_HOSTID"] for env in seen if "NCCL_HOSTID" in env}) == host_ids
+    assert {env["OMP_NUM_THREADS"] for env in seen} == {str(max(len(os.sched_getaffinity(0)) // workers, 1))}
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [("", []), ("-1", []), ("2, 0", [2, 0]), ("1,7,0", [1]), ("GPU-c", [2]), ("GPU-", []), ("0,", [0])],
+)
+def test_cuda_visible_devices(monkeypatch, setting, expected):
+    gpus = ["GPU-aa", "GPU-bb", "GPU-cc"]
+    monkeypatch.setattr(host, "_installed_gpus", lambda: gpus)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert host.visible_gpus() == [gpus[index] for index in expected]
+
+
+@pytest.mark.parametrize(
+    ("count", "expected"), [(1, ([1], 4, False)), (2, ([1, 3], 3, False)), (3, ([1, 3, 0], 2, True))]
+)
+def test_added_workers_take_the_gpus_and_cores_that_the_job_leaves_free(monkeypatch, count, expected):
+    def worker(gpu, host, state="training"):
+        return pb.WorkerInfo(host=host, state=state, telemetry=pb.Telemetry(gpu=pb.Gpu(uuid=gpu)))
+
+    monkeypatch.setattr(host, "visible_gpus", lambda: ["a", "b", "c", "d"])
+    monkeypatch.setattr(host, "_cores", lambda: 12)
+    here = socket.gethostname()
+    others = [worker("a", here), worker("c", here), worker("b", here, "silent"), worker("z", "elsewhere")]
+    assert host.place(count, others) == expected
+
+
+def test_a_wildcard_address_becomes_one_that_peers_can_reach(monkeypatch):
+    wildcard = Address("0.0.0.0", 5)
+    monkeypatch.delenv("ELF_HOST", raising=False)
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: "192.0.2.7")
+    assert host.reachable(wildcard) == ("192.0.2.7", 5)
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
+    with pytest.raises(UsageError, match="ELF_HOST"):
+        host.reachable(wildcard)
+    assert host.reachable(Address("own-name", 5)).is_loopback  # so no one is told to come from another host
+    monkeypatch.setenv("ELF_HOST", "2001:db8::7")
+    assert host.reachable(wildcard) == ("2001:db8::7", 5)
+
+
+def test_a_crashed_worker_is_restarted_and_waits_for_no_one(script):
+    path = script("""
+        if RANK == 1:
+            sys.exit(75)
+        if not (HERE / "crashed").exists():
+            (HERE / "crashed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        join().finish()
+    """)
+    result = elf("run", "-n", 2, *OWN, path)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("worker started") == 3
+
+
+def test_restarts_run_out_and_what_a_crash_leaves_behind_is_killed(script):
+    path = script("""
+        import subprocess
+        print(subprocess.Popen(["sleep", "100"]).pid)
+        sys.exit(3)
+    """)
+    result = elf("run", "-n", 1, "--max-restarts", 2, *OWN, path)
+    leftovers = [int(line[4:]) for line in result.stdout.splitlines()]
+    assert (result.returncode, len(leftovers)) == (1, 3)
+    until(lambda: not any(map(is_alive, leftovers)))
+
+
+@pytest.mark.parametrize(("code", "ours"), [(0, 75), (75, 75), (143, 143)])
+def test_a_worker_that_left_is_not_restarted(script, code, ours):
+    result = elf("run", "-n", 1, *OWN, script(f"join().seated().quit(); sys.exit({code})"))
+    assert (result.returncode, result.stderr.count("worker started")) == (ours, 1)
+
+
+def test_nothing_is_restarted_once_the_job_has_failed(script):
+    path = script("""
+        from elf_proto.elf_pb2 import Failure
+        join().seated().quit(Failure.NO_STATE, "nothing to resume from")
+        sys.exit(1)
+    """)
+    result = elf("run", "-n", 1, *OWN, path)
+    assert (result.returncode, result.stderr.count("worker started")) == (1, 1)
+    assert "elf: the job failed: nothing to resume from" in result.stderr
+
+
+def test_an_earlier_finish_does_not_hide_a_broken_script(script):
+    with create_controller() as controller, Puppet(controller.address, "earlier") as earlier:
+        earlier.finish()
+        result = elf("run", "-n", 1, script("1 / 0"), ELF_CONTROLLER=controller.address)
+    assert (result.returncode, result.stderr.count("ZeroDivisionError")) == (1, 1)
+
+
+def test_the_others_do_not_wait_for_a_first_worker_that_will_never_come(script):
+    result = elf("run", "-n", 2, "--max-restarts", 0, *OWN, script("RANK and 1 / 0; worker = join(); idle()"))
+    assert result.returncode == 1
+    assert "the job waits for 2 workers, but only 1 came" in result.stderr
+
+
+@pytest.mark.parametrize(("sent", "received", "code"), [(2, 2, 130), (15, 15, 143), (signal.SIGHUP, 15, 143)])
+def test_a_signal_to_the_foreground_group_reaches_each_worker_once(script, sent, received, code):
+    path = script("""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: os.write(1, b"got %d\\n" % number))
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
+        idle()
+    """)
+    with Background("run", "-n", 2, *OWN, path, preexec_fn=lambda: signal.signal(1, signal.SIG_DFL)) as run:
+        pids = run.expect(r"ready (\d+)", 2)
+        assert run.process.pid not in {os.getpgid(int(pid)) for pid in pids}
+        os.killpg(run.process.pid, sent)  # as a terminal does
+        run.expect("got", 2)
+        run.process.send_signal(signal.SIGUSR1)
+        assert run.wait() == code
+        assert run.expect(r"got (\d+)") == [str(received)] * 2
+        assert run.output.count("worker started") == 2
+
+
+def test_a_worker_that_will_not_leave_is_killed(script):
+    with Background("run", "-n", 1, "--grace", 0, *OWN, script("signal.signal(15, signal.SIG_IGN); idle()")) as run:
+        [pid] = run.expect(r"ready (\d+)")
+        run.process.terminate()
+        assert run.wait() == 143
+        assert not is_alive(pid)
+
+
+def test_workers_do_not_outlive_a_killed_launcher(script, tmp_path):
+    path = script("""
+        def leave(*_):
+            os.write(1, b"printing still works\\n")
+            (HERE / "left").touch()
+            sys.exit(143)
+        signal.signal(signal.SIGTERM, leave if RANK else signal.SIG_IGN)
+        idle()
+    """)
+    with Background("run", "-n", 2, "--grace", 3, *OWN, path) as run:
+        pids = run.expect(r"ready (\d+)", 2)
+        os.killpg(run.process.pid, signal.SIGKILL)
+        until(lambda: not any(map(is_alive, pids)))
+    assert (tmp_path / "left").exists()
+
+
+def test_its_controller_goes_on_for_workers_that_were_added(script):
+    path = script("worker = join().seated(); worker.quit(); sys.exit(75)")
+    with Background("run", "-n", 1, "--initial-workers", 2, *OWN, path) as run:
+        with Puppet(run.address(), "added", initial_workers=2) as added:
+            run.expect("the controller goes on")
+            assert [worker.name for worker in job_info(run.address()).workers] == ["added"]
+            added.finish()
+        assert run.wait() == 0
+
+
+def test_its_controller_takes_the_default_address_or_else_a_free_one(monkeypatch):
+    with create_controller() as first:
+        monkeypatch.setattr(launcher, "DEFAULT_CONTROLLER", first.address)
+        with launcher.own_controller(None) as second:
+            assert second.address != first.address
+    with launcher.own_controller(None) as third:
+        assert third.address == first.address
+
+
+def test_no_worker_starts_without_the_named_controller(script, monkeypatch):
+    monkeypatch.setattr(launcher, "_CONTROLLER_SECONDS", 0.2)
+    plan = launcher.Plan([str(script(""))], [], "default", 1, None, 0, 0)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(ControllerError, match="no controller answers"):
+            launcher.launch(plan, f"127.0.0.1:{closed.getsockname()[1]}")

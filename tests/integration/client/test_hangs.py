@@ -1,0 +1,319 @@
+"""Members that freeze, dawdle, or die in the middle of elf's own work."""
+
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch.nn.functional as F
+
+import elf
+from elf._client.stream import KeyStore
+from elf._comm import transfer
+from elf._comm.backends import Gloo, Nccl
+from elf._comm.control_channel import Mesh
+from elf._comm.group import Group
+from elf.testing import FaultPlan
+from support.harness import Trap, await_go, await_workers, freeze, kill, pause, prepared, wait_until
+from support.regression import (
+    PLAN,
+    SAMPLES,
+    STEPS,
+    assert_close,
+    assert_finished,
+    batches,
+    build,
+    dataset,
+    plain,
+    sizes,
+    train,
+)
+
+LEASE = 2
+
+
+def failures(cluster):
+    return [(event.worker, event.cause) for event in cluster.events("failure")]
+
+
+def freeze_and_tell_when(actor, trainer):
+    actor.tell("frozen", time.time())
+    freeze(actor, trainer)
+
+
+def hang(actor, trainer):
+    threading.Event().wait()
+
+
+# Frozen and slow members
+
+
+@pytest.mark.parametrize("place", ["inside", "committed"])
+def test_a_frozen_member_is_evicted_within_the_lease_and_a_second(make_cluster, device, place):
+    cluster = make_cluster(device=device, lease=LEASE)
+    a, b, c = cluster.start(train, [{(place, 3): freeze_and_tell_when}, {}, {}])
+    assert_finished([b, c])
+    assert failures(cluster) == [(a.name, "lease_expired")]
+    assert cluster.events("recovery")[0].time - a.wait_for("frozen") < LEASE + 1
+    a.signal(signal.SIGCONT)
+    assert a.exit_code() == 0
+    assert isinstance(a.error(), SystemExit)  # so it never ran the code after its loop
+    assert "already finished" in a.output
+
+
+def test_members_that_all_freeze_at_once_keep_their_job(make_cluster):
+    cluster = make_cluster(lease=LEASE)
+    workers = cluster.start(train, [{("after", 3): freeze}] * 2)
+    wait_until(lambda: [worker.state for worker in cluster.job().workers] == ["silent"] * 2)
+    for worker in workers:
+        worker.signal(signal.SIGCONT)
+    assert_finished(workers)
+    assert not failures(cluster)
+
+
+def dawdle(actor, trainer):
+    time.sleep(2 * LEASE + 1)  # longer than the lease, and than the side channel's patience
+
+
+def test_a_slow_member_is_waited_for(make_cluster):
+    cluster = make_cluster(lease=LEASE)
+    assert_finished(cluster.start(train, [{}, {("inside", 3): dawdle}]))
+    assert not cluster.events("failure", "recovery")
+
+
+@pytest.mark.parametrize("place", ["inside", "after"])
+def test_a_member_slower_than_the_step_timeout_is_left_out_and_comes_back(cluster, place):
+    waits = {("after", 6): await_workers(3)}
+    a, b, c = cluster.start(train, [{(place, 3): pause}, waits, waits], step_timeout=3)
+    b.reached("after", 6)
+    a.resume()
+    assert_finished([a, b, c])
+    assert failures(cluster) == [(a.name, "stalled")]
+    assert sizes(b) == [3, 2, 3]
+
+
+def set_rate(optimizer, step):
+    for group in optimizer.param_groups:
+        group["lr"] = 0.02 / (1 + step)
+
+
+def train_with_a_rate_set_by_hand(actor):
+    model, optimizer, _ = build(actor.device)
+    with elf.Trainer(model, optimizer) as trainer:
+        for step in trainer.steps(dataset(), **PLAN):
+            began = step.index
+            set_rate(optimizer, began)
+            for x, y in step:
+                step.backward(F.mse_loss(model(x), y))
+                actor.at("inside", step.index, trainer)
+            optimizer.step()
+            actor.tell("step", (began, step.index))
+            actor.at("after", step.index, trainer)
+    return model.state_dict()
+
+
+def test_an_evicted_worker_comes_back_inside_its_inner_loop_with_the_right_rate(make_cluster, device):
+    cluster = make_cluster(device=device, lease=LEASE)
+    a, b = cluster.start(train_with_a_rate_set_by_hand, [{("inside", 3): freeze}, {("after", 6): await_workers(2)}])
+    b.reached("after", 6)
+    a.signal(signal.SIGCONT)
+
+    model, optimizer, _ = build()
+    for step, indices in enumerate(batches(SAMPLES, **PLAN)):
+        set_rate(optimizer, step)
+        x, y = dataset()[indices]
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+    for worker in (a, b):
+        assert_close(worker.result(), model.state_dict())
+    assert a.told("step") == [(0, 0), (1, 1), (2, 2), (3, 8), *((step, step) for step in range(9, STEPS))]
+
+
+def test_an_evicted_worker_carries_the_job_on_from_its_memory_when_the_others_die(make_cluster):
+    cluster = make_cluster(lease=LEASE)
+    a, b = cluster.start(train, [{("inside", 3): freeze}, {("after", 6): kill}])
+    b.exit_code()
+    a.signal(signal.SIGCONT)
+    assert_finished([a])
+    assert [step for step, _ in a.told("step")] == list(range(STEPS))
+
+
+def test_an_evicted_worker_in_a_long_computation_still_obeys_sigterm(cluster):
+    a, b = cluster.start(train, [{}, {("inside", 3): pause}], step_timeout=3, leave_timeout=0.5)
+    assert_finished([a])
+    b.signal(signal.SIGTERM)
+    assert b.exit_code() == 143
+
+
+# Deaths in a transfer
+
+
+def send_tensors_one_by_one(actor):
+    transfer._SMALL_BYTES = 1
+    transfer.groupby = lambda chunks, key: ((key(chunk), [chunk]) for chunk in chunks)
+
+
+def start_a_join(cluster, first, second, joiner=(), prepare=(send_tensors_one_by_one,)):
+    """Two members with those scripts, and after their step 2 a joiner that has run the actions in `joiner`."""
+    a, b = cluster.start(prepared, [first, second], prepare, train)
+    for member in (a, b):
+        member.reached("after", 2)
+    return a, b, cluster.spawn(prepared, [*prepare, *joiner], train)
+
+
+@pytest.mark.parametrize("fault", [kill, freeze])
+def test_the_donor_is_lost_in_a_transfer(make_cluster, device, fault):
+    cluster = make_cluster(device=device, lease=LEASE)
+    donor = {("before", 2): Trap(Group, "send", fault, skip=3), ("after", 2): await_go}
+    a, b, c = start_a_join(cluster, donor, {("after", 2): await_go, ("after", 8): await_workers(2)})
+    assert_finished([b, c])
+    a.reached("trap", "send")
+    assert "evicted, and joining again" in c.output
+
+
+@pytest.mark.parametrize("fault", [kill, freeze])
+def test_the_receiver_is_lost_in_a_transfer(make_cluster, device, fault):
+    cluster = make_cluster(device=device, lease=LEASE)
+    waits = {("after", 2): await_go}
+    a, b, c = start_a_join(cluster, waits, waits, [Trap(Group, "receive", fault, skip=3)])
+    assert_finished([a, b])
+    c.reached("trap", "receive")
+    assert sizes(a) == [2]
+    assert [worker for worker, _ in failures(cluster)] == [c.name]
+
+
+def test_half_a_transfer_is_never_taken_for_the_jobs_state(make_cluster):
+    cluster = make_cluster(lease=LEASE)
+    script = {("before", 2): Trap(Group, "send", kill, skip=3), ("after", 2): await_go}
+    (a,) = cluster.start(prepared, [script], [send_tensors_one_by_one], train)
+    a.reached("after", 2)
+    assert isinstance(cluster.spawn(prepared, [send_tensors_one_by_one], train).error(), elf.JobFailed)
+
+
+# Deaths in a build
+
+
+def kill_soon(actor, trainer):
+    threading.Timer(0.03 if actor.device.type == "cuda" else 0.001, kill, (actor, trainer)).start()
+
+
+def trap_in_a_build(moment, device):
+    backend = Gloo if device == "cpu" else Nccl
+    return {
+        "before the side channel": Trap(Mesh, "connect", kill),
+        "with the others in the back end": Trap(backend, "__init__", kill),
+        "inside the back end": Trap(backend, "__init__", kill_soon),
+    }[moment]
+
+
+MOMENTS = ["before the side channel", "with the others in the back end", "inside the back end"]
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_member_dies_while_the_next_group_is_built(any_cluster, moment):
+    doomed = {("before", 2): trap_in_a_build(moment, any_cluster.device), ("after", 2): pause}
+    a, b, c = start_a_join(any_cluster, {("after", 2): pause, ("after", 8): await_workers(2)}, doomed)
+    assert b.exit_code() == -signal.SIGKILL
+    a.resume()
+    assert_finished([a, c])
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_joiner_dies_while_its_group_is_built(any_cluster, moment):
+    waits = {("after", 2): pause}
+    a, b, c = start_a_join(any_cluster, waits, waits, [trap_in_a_build(moment, any_cluster.device)])
+    assert c.exit_code() == -signal.SIGKILL
+    a.resume()
+    b.resume()
+    assert_finished([a, b])
+
+
+def test_a_member_dies_while_a_recovery_builds_its_group(any_cluster):
+    trap = trap_in_a_build("with the others in the back end", any_cluster.device)
+    a, _, _, d = any_cluster.start(train, [{}, {("inside", 3): kill}, {("before", 2): trap}, {}])
+    assert_finished([a, d])
+    assert sizes(a) == [4, 2]
+
+
+def kill_after_go(actor, trainer):
+    await_go(actor, trainer)
+    kill(actor, trainer)
+
+
+@pytest.mark.parametrize("death", [{("after", 2): kill_after_go}, {("after", 2): await_go, ("committed", 3): kill}])
+def test_a_member_dies_just_after_go(any_cluster, death):
+    _, b, c = start_a_join(any_cluster, death, {("after", 2): await_go, ("after", 8): await_workers(2)})
+    assert_finished([b, c])
+
+
+# Aborts that never return
+
+
+def shorten_the_waits_for_an_abort(actor):
+    elf._client.session._FREE_SECONDS = elf._comm.group._ABORT_SECONDS = 0.2
+
+
+def test_recovery_does_not_need_an_abort_to_return(make_cluster):
+    cluster = make_cluster(lease=LEASE)
+    stuck = {("before", 2): Trap(Gloo, "abort", hang)}
+    a, _, c = cluster.start(prepared, [stuck, {("before", 3): freeze}, stuck], [shorten_the_waits_for_an_abort], train)
+    assert_finished([a, c])
+    a.reached("trap", "abort")
+
+
+def test_a_receiver_that_cannot_stop_its_receive_exits_with_the_reason(make_cluster):
+    cluster = make_cluster(lease=LEASE)
+    donor = {("before", 2): Trap(Group, "send", freeze, skip=1), ("after", 2): await_go}
+    stuck = [shorten_the_waits_for_an_abort, Trap(Gloo, "abort", hang)]
+    _, b, c = start_a_join(cluster, donor, {("after", 2): await_go}, stuck)
+    assert "a failed receive cannot be stopped" in str(c.error())
+    assert_finished([b])
+
+
+# Many rebuilds
+
+
+def delay_and_stamp_keys(actor):
+    """Each rendezvous value carries its generation, and whoever reads it tells what it found."""
+    put, get, rng = KeyStore.set, KeyStore.get, random.Random(actor.name)
+
+    def stamped(store, key, value):
+        time.sleep(rng.expovariate(500))
+        value = value.encode() if isinstance(value, str) else bytes(value)
+        put(store, key, value + b"%8d" % store._rendezvous.generation)
+
+    def checked(store, key):
+        value = get(store, key)
+        if int(value[-8:]) != store._rendezvous.generation:
+            os.write(2, b"a stale key\n")
+        return value[:-8]
+
+    KeyStore.set, KeyStore.get = stamped, checked
+
+
+def test_100_rebuilds_with_delays_and_a_controller_restart_read_no_stale_key(standing):
+    controller, cluster = standing()
+    plan, faults = {"epochs": None, "max_steps": 100}, FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * 100)
+    scripts = [{("after", 98): pause}, {}, {}]
+    workers = cluster.start(prepared, scripts, [delay_and_stamp_keys], train, plan=plan, faults=faults)
+    workers[0].wait_for("step", lambda told: told[0] == 40)
+    controller.kill()
+    controller.start()
+    workers[0].resume()
+    assert_finished(workers, **plan)
+    assert len(cluster.events("recovery")) >= 100
+    assert all(sizes(worker) == [3] and "a stale key" not in worker.output for worker in workers)
+
+
+def test_a_member_that_keeps_breaking_its_group_is_left_out(cluster):
+    always = FaultPlan().on("allreduce", rank=1, outcomes=[True] * 3 + [False] * 1000)
+    a = cluster.spawn(train, initial_workers=2)
+    wait_until(lambda: a.name in cluster.workers())
+    b = cluster.spawn(train, faults=always)
+    assert_close(a.result()["weights"], plain())
+    event = cluster.events("failure")[0]
+    assert (event.worker, event.cause) == (b.name, "breaks_group")
+    assert "a scripted failure" in event.reason

@@ -1,0 +1,108 @@
+"""Descriptors, threads and memory stay flat, however often groups are built and broken."""
+
+import gc
+import os
+import threading
+from pathlib import Path
+
+import torch
+
+import elf
+from elf._comm.group import Group
+from elf.testing import FaultPlan
+from support.harness import await_go, wait_until
+from support.regression import train
+
+WARM_UP = 10
+# Gloo holds on to the odd failed group until twice the step timeout has passed.
+STUCK = 5
+SLACK = {
+    "descriptors": 6 + 3 * STUCK,
+    "threads": 8 + 3 * STUCK,
+    "groups": 2 + STUCK,
+    "host bytes": 48 << 20,
+    # At first glibc keeps about 3 MB of what each build has freed. One group that was kept would be 30 MB a round.
+    "host bytes with NCCL": 128 << 20,
+    "GPU bytes": 1 << 20,
+}
+
+
+def rounds(cluster):
+    return 200 if cluster.device == "cpu" else 24
+
+
+def measure(actor, member=None):
+    most = 1 + STUCK if actor.device.type == "cpu" else 1
+    wait_until(lambda: [thread.name for thread in threading.enumerate()].count("elf-group") <= most, "freed groups")
+    gc.collect()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    usage = {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+        "groups": sum(type(each) is Group for each in gc.get_objects()),
+        "host bytes" if actor.device.type == "cpu" else "host bytes with NCCL": resident,
+        "GPU bytes": torch.cuda.memory_allocated() if actor.device.type == "cuda" else 0,
+    }
+    actor.tell("usage", usage)
+
+
+def assert_flat(process):
+    while process.alive:  # on a busy machine this takes long, so the deadline is for progress
+        seen = len(process.output)
+        wait_until(lambda seen=seen: len(process.output) > seen or not process.alive, "the next generation")
+    process.result()
+    before, after = process.told("usage")
+    assert all(after[name] - before[name] <= SLACK[name] for name in before), f"{before} {after}"
+
+
+def test_failed_steps_leak_nothing(any_cluster):
+    steps = WARM_UP + rounds(any_cluster)
+    faults = FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * steps)
+    script = {("after", WARM_UP - 1): measure, ("after", steps - 1): measure}
+    plan = {"epochs": None, "max_steps": steps + 1}
+    # The gradients take 0.5 MB, so one copy kept from each round would show.
+    for worker in any_cluster.start(train, [script] * 2, plan=plan, width=10_000, faults=faults):
+        assert_flat(worker)
+    assert len(any_cluster.events("recovery")) == steps
+
+
+def batches(worker, device):
+    worker.commit_and_join()
+    while worker.begin_batch().should_continue:
+        worker.allreduce(torch.ones(1 << 17, device=device))
+        assert worker.end_batch()
+        yield
+
+
+def stay(actor, visits):
+    with elf.Worker(device=actor.device) as worker:
+        visited, sizes = 0, [1]
+        for _ in batches(worker, actor.device):
+            if len(sizes) == 1:
+                actor.tell("step")
+            sizes.append(worker.world_size)
+            if sizes[-2:] == [2, 1]:
+                visited += 1
+                if visited in (WARM_UP, visits):
+                    measure(actor)
+                if visited == visits:
+                    return
+            if worker._session.member._agreed is None:
+                await_go(actor, worker)  # in place of spinning through batches
+
+
+def visit(actor, visits):
+    for number in range(1, visits + 1):
+        with elf.Worker(device=actor.device) as worker:
+            for _ in batches(worker, actor.device):
+                worker.leave()
+        if number in (WARM_UP, visits):
+            measure(actor)
+
+
+def test_joins_and_leaves_leak_nothing_on_either_side(any_cluster):
+    visits = WARM_UP + rounds(any_cluster) // 2
+    host = any_cluster.spawn(stay, visits)
+    host.wait_for("step")
+    assert_flat(any_cluster.spawn(visit, visits))
+    assert_flat(host)

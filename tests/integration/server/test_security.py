@@ -1,0 +1,168 @@
+"""The token, TLS, and where a controller may listen."""
+
+import socket
+import ssl
+import subprocess
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+from elf_controller import create_controller
+from elf_controller._cli.operator import Operator
+from elf_controller._server.security import Gate
+from elf_proto import elf_pb2 as pb
+from elf_proto._address import Address
+from elf_proto._errors import ControllerError, UsageError
+from support.operating import SECONDS, Background, Puppet, elf, fetch
+
+TOKEN = "s3cret-of-this-test"
+METHODS = [f"/elf.v1.Controller/{method.name}" for method in pb.DESCRIPTOR.services_by_name["Controller"].methods]
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    monkeypatch.setenv("ELF_TOKEN", f"{TOKEN}\n")  # as read from a file
+    with create_controller(http="127.0.0.1:0", lease=600) as controller:
+        yield controller
+
+
+def certificate(folder, name):
+    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1"]
+    command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
+
+
+@pytest.mark.parametrize("offered", [None, "Bearer wrong", f"Bearer {TOKEN}x", f"Bearer {TOKEN[:-1]}", "Bearer"])
+def test_every_rpc_and_all_job_data_need_the_token(guarded, offered):
+    headers = {"authorization": offered} if offered else {}
+    with grpc.insecure_channel(guarded.address) as channel:
+        for method in [*METHODS, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]:
+            with pytest.raises(grpc.RpcError) as refusal:
+                channel.unary_unary(method)(b"", metadata=tuple(headers.items()), timeout=SECONDS)
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+            assert "ELF_TOKEN" in refusal.value.details() and TOKEN[:-1] not in refusal.value.details()
+    for path in ("data", "metrics"):
+        status, text = fetch(f"http://{guarded.http_address}/{path}", **headers)
+        assert status == 401 and "ELF_TOKEN" in text
+
+
+def test_the_token_lets_in_and_the_page_itself_tells_nothing(guarded):
+    with Puppet(guarded.address, "w", "private-job") as worker:
+        worker.seated()
+        for path in ("data", "metrics"):
+            assert "private-job" in fetch(f"http://{guarded.http_address}/{path}", Authorization=f"Bearer {TOKEN}")[1]
+        status, page = fetch(f"http://{guarded.http_address}/")
+    assert status == 200 and "private-job" not in page
+
+
+def test_a_health_probe_needs_no_token(guarded):
+    with grpc.insecure_channel(guarded.address) as channel:
+        for service in ("", "elf.v1.Controller"):
+            request = health_pb2.HealthCheckRequest(service=service)
+            answer = health_pb2_grpc.HealthStub(channel).Check(request, timeout=SECONDS)
+            assert answer.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_reflection_describes_the_service():
+    with create_controller() as controller, grpc.insecure_channel(controller.address) as channel:
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert "elf.v1.Controller" in database.get_services()
+        assert len(database.FindFileContainingSymbol("elf.v1.Controller").service[0].method) == len(METHODS)
+
+
+def test_a_wrong_token_starts_no_worker(guarded):
+    result = elf("run", "--controller", guarded.address, __file__, ELF_TOKEN="other")
+    assert (result.returncode, result.stderr) == (
+        1,
+        "elf: the token is wrong: ELF_TOKEN differs from the controller's\n",
+    )
+
+
+def test_the_token_is_in_no_log_and_no_command_line(tmp_path):
+    (tmp_path / "idle.py").write_text("import time; time.sleep(100)")
+    env = {"ELF_TOKEN": TOKEN, "ELF_LOG_LEVEL": "debug"}
+    with Background("run", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", tmp_path / "idle.py", env=env) as run:
+        [url], [pid] = run.expect(r"dashboard=(\S+)"), run.expect(r"pid=(\d+)")
+        assert fetch(f"{url}data?token={TOKEN}")[0] == 401
+        assert TOKEN in Path(f"/proc/{pid}/environ").read_text()
+        assert TOKEN not in Path(f"/proc/{pid}/cmdline").read_text()
+        run.process.terminate()
+        run.wait()
+    assert "with the same ELF_TOKEN" in run.output and TOKEN not in run.output
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
+def test_beyond_loopback_takes_a_token_or_a_flag(monkeypatch, address):
+    for options in ({"address": address}, {"http": address}):
+        with pytest.raises(UsageError, match=r"ELF_TOKEN.*--insecure"):
+            create_controller(**options)
+    Gate().check_exposure(Address.parse(address), insecure=True)
+    monkeypatch.setenv("ELF_TOKEN", TOKEN)
+    Gate().check_exposure(Address.parse(address), insecure=False)
+
+
+def test_what_counts_as_loopback():
+    hosts = ["127.0.0.1", "127.8.0.2", "::1", "LocalHost", "0.0.0.0", "::", "192.0.2.1", "localhost.example", "0"]
+    assert [host for host in hosts if Address(host, 1).is_loopback] == hosts[:4]
+
+
+def test_without_a_token_job_data_goes_to_localhost_only():
+    with create_controller(http="127.0.0.1:0") as controller:
+        url = f"http://{controller.http_address}/data"
+        assert [fetch(url, Host=host)[0] for host in ("localhost:1", "[::1]:1", "site.example")] == [200, 200, 403]
+
+
+def test_idle_http_connections_are_limited(monkeypatch):
+    monkeypatch.setattr("elf_controller._server.http.MAX_CONNECTIONS", 2)
+    with create_controller(http="127.0.0.1:0") as controller, ExitStack() as stack:
+        address = Address.parse(controller.http_address)
+        first, _, third = [stack.enter_context(socket.create_connection(address, SECONDS)) for _ in range(3)]
+        assert third.recv(1) == b""
+        first.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert first.recv(12) == b"HTTP/1.0 200"
+
+
+def test_an_http_request_that_never_ends_is_cut_off(monkeypatch):
+    monkeypatch.setattr("elf_controller._server.http._CONNECTION_SECONDS", 0.1)
+    with (
+        create_controller(http="127.0.0.1:0") as controller,
+        socket.create_connection(Address.parse(controller.http_address), SECONDS) as connection,
+    ):
+        assert connection.recv(1) == b""
+
+
+def test_tls(tmp_path, monkeypatch):
+    (cert, key), (other, _) = certificate(tmp_path, "ours"), certificate(tmp_path, "other")
+    flags = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--tls-cert", cert, "--tls-key", key]
+    with Background("controller", *flags) as controller:
+        address, [url] = controller.address(), controller.expect(r"dashboard=(https://\S+)")
+        for authority in ("", other):
+            monkeypatch.setenv("ELF_TLS_CA", str(authority))
+            with closing(Operator(address)) as operator, pytest.raises(ControllerError, match="ELF_TLS_CA"):
+                operator.jobs("")
+        with pytest.raises(OSError):
+            fetch(url.replace("https", "http"))
+        monkeypatch.setenv("ELF_TLS_CA", str(cert))
+        with Puppet(address, "w", "over-tls") as worker:
+            worker.finish()
+        assert "over-tls" in fetch(f"{url}metrics", ssl.create_default_context(cafile=cert))[1]
+    assert "Traceback" not in controller.output
+
+
+def test_bad_tls_files_are_named(tmp_path):
+    (cert, key), (_, other) = certificate(tmp_path, "ours"), certificate(tmp_path, "other")
+    cases = [
+        (cert, None, "both"),
+        (cert, other, "other.key"),
+        (key, cert, "PEM"),
+        (cert, tmp_path / "gone", "gone"),
+    ]
+    for tls_cert, tls_key, named in cases:
+        with pytest.raises(UsageError, match=named):
+            create_controller(tls_cert=tls_cert, tls_key=tls_key)

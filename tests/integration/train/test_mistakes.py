@@ -1,0 +1,323 @@
+"""Each mistake gets an error that names the alternative, and none a hang."""
+
+import os
+import signal
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+import elf
+from support.harness import pause
+from support.regression import PLAN, SAMPLES, assert_close, assert_finished, batches, build, dataset, plain
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        yield from dataset()
+
+
+def linear(*others):
+    return nn.Sequential(nn.Linear(5, 1), *others)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (lambda: nn.DataParallel(linear()), {}, "pass the plain model"),
+        (lambda: linear(nn.SyncBatchNorm(1)), {}, "use BatchNorm with micro_batch_size, or GroupNorm"),
+        (lambda: linear(nn.Linear(1, 1, device="meta")), {}, r"several devices \(cpu, meta\): use model.to"),
+        (lambda: linear(nn.LazyLinear(1)), {}, "run one forward pass"),
+        (linear, {"state": {"best": 0.5}}, "put plain values in elf.State"),
+        (linear, {"state": {"notes": elf.State(log=print)}}, r"\['notes'\]\['log'\] is a builtin"),
+        (linear, {"checkpoint_every": 5}, "needs a checkpoint_dir"),
+        (linear, {"device": "cpu"}, "the device is the model's"),
+    ],
+)
+def test_what_a_trainer_refuses(model, options, message):
+    model = model()
+    with pytest.raises(elf.UsageError, match=message):
+        elf.Trainer(model, torch.optim.SGD(model.parameters()), **options)
+
+
+def wrap(actor, how):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    wrappers = {
+        "DDP": nn.parallel.DistributedDataParallel,
+        "FSDP": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
+        "fully_shard": lambda model: fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))),
+    }
+    model = wrappers[how](linear())
+    elf.Trainer(model, torch.optim.SGD(model.parameters()))
+
+
+@pytest.mark.parametrize("how", ["DDP", "FSDP", "fully_shard"])
+def test_a_wrapped_model_is_refused(cluster, how):
+    error = cluster.spawn(wrap, how, env={"GLOO_SOCKET_IFNAME": "lo"}).error()
+    assert isinstance(error, elf.UsageError)
+    assert "pass the plain model" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (Stream(), {}, "use a map-style dataset"),
+        (iter([]), {}, "use a map-style dataset"),
+        (DataLoader(dataset()), {}, "pass the dataset itself"),
+        ([], {}, "has no samples"),
+        (dataset(), {"sampler": range(5)}, "pass order="),
+        (dataset(), {"batch_sampler": [[0]]}, "pass batch_size, and order="),
+        (dataset(), {"num_worker": 2}, "num_worker"),
+        (dataset(), {"batch_size": 0}, "batch_size must be a whole number"),
+        (dataset(), {"batch_size": 64, "drop_last": True}, "fewer than batch_size"),
+        (dataset(), {"order": [0, 1]}, "order must be a function"),
+        (dataset(), {"order": lambda *_: [0.5]}, "whole numbers"),
+        (dataset(), {"order": lambda *_: [50]}, "the index 50, but the dataset has 50 samples"),
+    ],
+)
+def test_what_steps_refuses(data, options, message):
+    model, optimizer, _ = build()
+    with pytest.raises(elf.UsageError, match=message), elf.Trainer(model, optimizer) as trainer:
+        trainer.steps(data, **PLAN | options)
+
+
+def test_deterministic_needs_micro_batches():
+    model, optimizer, _ = build()
+    with pytest.raises(elf.UsageError, match="needs a micro_b"), elf.Trainer(model, optimizer, deterministic=True) as t:
+        t.steps(dataset(), **PLAN)
+
+
+# Inside the loop. Each of these is a step's whole body.
+
+
+def correct(trainer, step, loss, optimizer):
+    for part in step:
+        step.backward(loss(part))
+    optimizer.step()
+
+
+def skipped(trainer, step, loss, optimizer):
+    """Nothing."""
+
+
+def repeated(trainer, step, loss, optimizer):
+    for _ in range(2):
+        for part in step:
+            step.backward(loss(part))
+
+
+def broken_out_of(trainer, step, loss, optimizer):
+    for part in step:
+        step.backward(loss(part))
+        break
+
+
+def updated_inside(trainer, step, loss, optimizer):
+    for part in step:
+        step.backward(loss(part))
+        optimizer.step()
+
+
+def updated_by_closure(trainer, step, loss, optimizer):
+    for part in step:
+        step.backward(loss(part))
+    optimizer.step(lambda: 0.0)
+
+
+def bare_backward(trainer, step, loss, optimizer):
+    for part in step:
+        loss(part).backward()
+
+
+def backward_outside(trainer, step, loss, optimizer):
+    step.backward(loss(list(step)[-1]))
+
+
+def no_mean(trainer, step, loss, optimizer):
+    for part in step:
+        step.backward(loss(part).expand(2))
+
+
+def negative_weight(trainer, step, loss, optimizer):
+    for part in step:
+        step.backward(loss(part), weight=-1)
+
+
+def loss_read_inside(trainer, step, loss, optimizer):
+    for _ in step:
+        print(step.loss)
+
+
+def evaluated_inside(trainer, step, loss, optimizer):
+    for _ in step:
+        trainer.evaluate(dataset(), lambda part: {"loss": loss(part)}, micro_batch_size=8)
+
+
+def evaluated(trainer, step, loss, optimizer):
+    correct(trainer, step, loss, optimizer)
+    trainer.evaluate(dataset(), lambda part: {"loss": loss(part)}, micro_batch_size=8)
+
+
+def saved(trainer, step, loss, optimizer):
+    correct(trainer, step, loss, optimizer)
+    trainer.save(0, "/dev/null/never")
+
+
+def predictions_as_a_tensor(trainer, step, loss, optimizer):
+    correct(trainer, step, loss, optimizer)
+    trainer.evaluate(dataset(9), lambda part: {"targets": part[1]}, micro_batch_size=8)
+
+
+def train(actor, at_step_2=correct, data=None, plan=None, **options):
+    model, optimizer, warm_up = build()
+    with elf.Trainer(model, optimizer, state={"warm_up": warm_up}, **options) as trainer:
+        for step in trainer.steps(data or dataset(), **PLAN | (plan or {})):
+            body = at_step_2 if step.index == 2 else correct
+            body(trainer, step, lambda part: F.mse_loss(model(part[0]), part[1]), optimizer)
+            if body is not skipped:
+                warm_up.step()
+            actor.at("after", step.index)
+    return {"weights": model.state_dict(), "leader": trainer.is_leader, "run_id": trainer.run_id}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (skipped, "was skipped: run `for part in step:` to its end"),
+        (repeated, "do all of the work on a part in one"),
+        (broken_out_of, "was broken out of"),
+        (updated_inside, "optimizer.step() belongs after the inner loop"),
+        (updated_by_closure, "a closure would compute gradients on this worker alone"),
+        (bare_backward, "call step.backward(loss) and not loss.backward()"),
+        (backward_outside, "step.backward() belongs inside the inner loop"),
+        (no_mean, "the part's mean loss"),
+        (negative_weight, "zero or more"),
+        (loss_read_inside, "known only once the inner loop has run"),
+        (evaluated_inside, "belongs after a step's inner loop"),
+        (predictions_as_a_tensor, "return a list"),
+    ],
+)
+def test_a_mistake_in_the_loop_stops_every_worker(cluster, mistake, message):
+    for worker in cluster.start(train, [{}, {}], mistake):
+        assert isinstance(worker.error(), elf.UsageError)
+        assert message in str(worker.error())
+
+
+def test_a_mistake_on_one_worker_leaves_the_other_unharmed(cluster):
+    a, b = (cluster.spawn(train, body, initial_workers=2) for body in (correct, broken_out_of))
+    assert isinstance(b.error(), elf.UsageError)
+    assert_finished([a])
+
+
+@pytest.mark.parametrize("call", [evaluated, saved])
+def test_a_call_that_only_some_members_make(cluster, call):
+    for worker in [cluster.spawn(train, body, initial_workers=3) for body in (call, correct, correct)]:
+        assert isinstance(worker.error(), elf.UsageError)
+        assert "Every member must call trainer.evaluate() and trainer.save()" in str(worker.error())
+
+
+def seeded_order(epoch, generator):
+    return torch.randperm(SAMPLES, generator=generator)
+
+
+def unseeded_order(epoch, generator):
+    return torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(os.getpid()))
+
+
+def test_a_joiner_with_another_split_or_order_of_the_same_length_is_refused(cluster):
+    data, plan = Subset(dataset(), range(SAMPLES)), {"order": seeded_order}
+    (a,) = cluster.start(train, [{("after", 0): pause}], data=data, plan=plan)
+    a.reached("after", 0)
+    for joiner, cause in [
+        (cluster.spawn(train, data=Subset(dataset(60), range(10, 60)), plan=plan), "the Subset's indices"),
+        (cluster.spawn(train, data=data, plan={"order": unseeded_order}), "the first epoch's order"),
+    ]:
+        assert isinstance(joiner.error(), elf.Refused)
+        assert cause in str(joiner.error())
+    a.resume()
+    assert_finished([a], **plan)
+
+
+def train_an_adapter(actor, base):
+    model, optimizer, _ = build()
+    nn.init.constant_(model[0].requires_grad_(False).bias, base)
+    with elf.Trainer(model, optimizer, sync_frozen=False) as trainer:
+        next(trainer.steps(dataset(), **PLAN))
+        actor.at("before", 0)
+
+
+def test_a_joiner_whose_unsent_weights_differ_is_refused(cluster):
+    cluster.spawn(train_an_adapter, 0.5, script={("before", 0): pause}).reached("before", 0)
+    error = cluster.spawn(train_an_adapter, 0.25).error()
+    assert isinstance(error, elf.Refused)
+    assert "the frozen parameter 0.bias" in str(error)
+
+
+# Errors in the user's own code
+
+BAD_STEP = list(batches(SAMPLES, **PLAN))[4]
+
+
+class Corrupt(TensorDataset):
+    def __getitem__(self, index):
+        if index == BAD_STEP[0]:
+            self.decode()
+        return super().__getitem__(index)
+
+    def decode(self):
+        raise ValueError("a truncated image")
+
+
+class Deadly(Corrupt):
+    def decode(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def out_of_memory(trainer, step, loss, optimizer):
+    for _ in step:
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_a_worker_that_runs_out_of_memory_keeps_its_traceback_and_the_rest_go_on(cluster):
+    a, b = (cluster.spawn(train, body, initial_workers=2) for body in (correct, out_of_memory))
+    assert_finished([a])
+    assert "allocate" in str(b.error())
+    assert "in out_of_memory" in b.output
+
+
+def assert_checkpoint_before_the_bad_step(folder):
+    checkpoint = elf.load_checkpoint(folder)
+    assert checkpoint["step"] == 4
+    assert_close(checkpoint["model"], plain(max_steps=4))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_bad_sample_stops_the_job_with_a_checkpoint_and_the_steps_indices(cluster, tmp_path, num_workers):
+    options = {"data": Corrupt(*dataset().tensors), "plan": {"num_workers": num_workers}, "checkpoint_dir": tmp_path}
+    *victims, last = cluster.start(train, [{}] * 4, **options)
+    for victim in victims:
+        assert isinstance(victim.error(), ValueError)
+        assert "in decode" in victim.output
+        assert str(BAD_STEP) in "".join(traceback.format_exception(victim.error()))
+    for worker in (last, cluster.spawn(train, **options)):
+        assert isinstance(worker.error(), elf.JobFailed | elf.Refused)
+        assert "a truncated image" in str(worker.error())
+        assert str(BAD_STEP) in str(worker.error())
+    assert_checkpoint_before_the_bad_step(tmp_path)
+
+
+def test_a_sample_that_kills_outright_does_not_burn_restarts_for_ever(make_cluster, tmp_path):
+    cluster, options = make_cluster(lease=2), {"data": Deadly(*dataset().tensors), "checkpoint_dir": tmp_path}
+    workers = cluster.start(train, [{}] * 3, **options)
+    while workers[-1].exit_code() == -signal.SIGKILL:
+        assert len(workers) < 7
+        workers.append(cluster.spawn(train, **options))
+    assert "without getting past step 4" in str(workers[-1].error())
+    assert str(BAD_STEP) in workers[2].output
+    assert_checkpoint_before_the_bad_step(tmp_path)

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from simulation.bugs import BUGS
+from simulation.faults import CHURN, DAMAGE
+from simulation.run import Run
+from simulation.world import Violation
+
+SEEDS_A_TEST = 500
+
+
+@pytest.mark.parametrize("first", range(0, 2000, SEEDS_A_TEST))
+def test_no_promise_is_broken(first):
+    faults = Counter()
+    for seed in range(first, first + SEEDS_A_TEST):
+        run = Run(seed)
+        try:
+            run.play()
+        except Exception as error:
+            error.add_note(f"For the trace: PYTHONPATH=tests python -m simulation --seed {seed}")
+            raise
+        faults += run.faults.done
+    assert faults.keys() == {*CHURN, *DAMAGE}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_found(bug, monkeypatch):
+    BUGS[bug](monkeypatch)
+    with pytest.raises(Violation):
+        for seed in range(3000):
+            Run(seed).play()
+
+
+def test_a_seed_replays_in_another_process_and_without_torch():
+    run = Run(7)
+    run.play()
+    replay = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "simulation", "--seed", "7"],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTHONHASHSEED": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert replay.stdout.splitlines()[:-2] == run.world.trace()
+    assert "FAULT" in replay.stdout
+    assert "elf_controller._core.job" in replay.stderr
+    assert " torch" not in replay.stderr

@@ -1,0 +1,158 @@
+"""A real `Job` and real `Member`s, moved by hand: no message arrives until a test says so."""
+
+from elf_controller._core.job import Job
+from elf_controller._core.record import Record
+from elf_proto import elf_pb2 as pb
+from simulation.logic import Member, Position
+
+LEASE = 10.0
+
+
+class Scene:
+    """Workers are named by letters, and a string of letters names several. Those given here start the job."""
+
+    def __init__(self, workers="", **hello):
+        self.now = 0.0
+        self.job = Job(Record("job", "first file"), LEASE, self.now)
+        self.members = {}
+        self.events = []
+        self.stored = None
+        self.cut_off = set()  # whom `talk` and `wait` leave out
+        self._hellos = {}
+        self._mail = {}
+        for worker in workers:
+            self.arrive(worker, initial_workers=len(workers), **hello)
+        if workers:
+            self.talk()
+            self[workers[0]].found(Position())
+            self.train(workers)
+            self.talk()
+
+    def __getitem__(self, worker):
+        return self.members[worker]
+
+    @property
+    def record(self):
+        return self.job.record
+
+    def roster(self):
+        return "".join(self.record.current.members)
+
+    def steps(self, workers):
+        return [self[worker].position.step for worker in workers]
+
+    def dismissal(self, worker):
+        return self[worker].dismissal and pb.Dismissal.Kind.Name(self[worker].dismissal.kind)
+
+    def happened(self, kind):
+        return [(event.worker, event.cause) for event in self.events if event.kind == kind]
+
+    # Messages
+
+    def arrive(self, worker, **hello):
+        """Says hello, and asks for a batch. The answer is delivered at once."""
+        self.members[worker], self._hellos[worker] = Member(), pb.Hello(worker=worker, name=worker, **hello)
+        self[worker].ask_for_seat()
+        self.reconnect([worker])
+        self.deliver([worker])
+
+    def reconnect(self, workers):
+        for worker in workers:
+            self.cut_off.discard(worker)
+            self.job.greet(self._hellos[worker], self[worker].status(), self.now)
+            self.flush()
+
+    def report(self, workers):
+        for worker in workers:
+            self.job.hear(worker, self[worker].status(), self.now)
+            self.flush()
+
+    def deliver(self, workers, busy=False):
+        for worker in workers:
+            if orders := self._mail.pop(worker, None):
+                self[worker].obey(orders, busy=busy)
+
+    def build(self, workers, failure=None):
+        """Builds what has been proposed."""
+        for worker in workers:
+            self.deliver([worker])
+            if proposal := self.job.orders(worker).proposal.generation:
+                self[worker].built(proposal, failure)
+
+    def talk(self, workers=None):
+        """Messages flow and builds succeed, until there is nothing more to say."""
+        workers = workers or [worker for worker in self.members if worker not in self.cut_off]
+        self.report(workers)
+        while any(worker in self._mail for worker in workers):
+            self.build(workers)
+            self.report(workers)
+
+    def flush(self):
+        effects = self.job.drain()
+        if effects.store:
+            self.stored = self.record.to_json()
+            self.events += effects.events
+        self._mail |= {worker: orders for worker, orders in effects.orders.items() if worker in self.members}
+
+    # Batches
+
+    def vote(self, workers, training=True):
+        """They start a batch and vote on it. Returns the ballot."""
+        for worker in workers:
+            if training:
+                self[worker].switch()
+        root = min((self[worker] for worker in workers), key=lambda member: member.seat.rank)
+        gos = []
+        for worker in workers:
+            member = self[worker]
+            member.adopt(root.ballots, root.position)
+            step, shard = member.position
+            gos.append(member.vote(Position(step + training, shard + training * member.seat.size)))
+        return root.seat.generation, gos
+
+    def count(self, workers, ballot):
+        """The ballot succeeds for these."""
+        for worker in workers:
+            self[worker].count(*ballot)
+
+    def train(self, workers):
+        self.count(workers, self.vote(workers))
+
+    def evaluate(self, workers):
+        self.count(workers, self.vote(workers, training=False))
+
+    # Faults
+
+    def fail(self, workers, cause=pb.Failure.PEER, reason="a connection closed", **more):
+        for worker in workers:
+            self[worker].fail(self[worker].seat.generation, pb.Failure(cause=cause, reason=reason, **more))
+
+    def quit(self, workers, cause=None, reason=""):
+        for worker in workers:
+            self[worker].quit(cause and pb.Failure(cause=cause, reason=reason))
+            self.report([worker])
+
+    def crash(self, workers):
+        for worker in workers:
+            self.cut_off.add(worker)
+            self.job.disconnect(worker, self.now)
+            self.flush()
+
+    def forget(self, worker):
+        """For long runs: the scene keeps nothing about a worker that has crashed."""
+        del self.members[worker], self._hellos[worker]
+        self._mail.pop(worker, None)
+        self.cut_off.discard(worker)
+
+    def wait(self, leases):
+        """Time passes, and all who are not cut off send heartbeats."""
+        for _ in range(round(leases * 4)):
+            self.now += LEASE / 4
+            self.report([worker for worker in self.members if worker not in self.cut_off])
+            self.job.tick(self.now)
+            self.flush()
+
+    def restart(self, lose_file=False):
+        """The controller starts again from what it had stored. No one is connected yet."""
+        record = Record("job", "second file") if lose_file else Record.from_json(self.stored)
+        self.job, self._mail, self.cut_off = Job(record, LEASE, self.now), {}, set(self.members)

@@ -1,0 +1,43 @@
+"""Runs a user's script, unchanged, in a worker of the test harness."""
+
+import os
+import sys
+from unittest import mock
+
+import elf
+from support.harness import await_go, kill
+from support.regression import sizes
+
+
+def run_script(actor, source, folder, *arguments, **step_options):
+    """Its Trainer tells each step's loss, and gets the places "before" and "after" and any `step_options`."""
+
+    class Scripted(elf.Trainer):
+        def steps(self, dataset, **options):
+            for step in super().steps(dataset, **options | {k: eval(v, names) for k, v in step_options.items()}):
+                actor.at("before", step.index, self)
+                yield step
+                actor.tell("step", (step.index, self.world_size))
+                actor.tell("loss", (step.index, step.loss))
+                actor.at("after", step.index, self)
+
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    sys.argv, names = ["script", *map(str, arguments)], {"__name__": "__main__"}
+    with mock.patch.object(elf, "Trainer", Scripted), mock.patch.object(elf, "device", lambda: actor.device):
+        exec(source, names)
+    sys.stdout.flush()
+    return True
+
+
+def relay(cluster, source, folder, *arguments, kill_at=3, **step_options):
+    """One worker starts, a second joins at step 2, and the first is killed. Returns the second, and all losses."""
+    script = {("after", 0): await_go, ("before", kill_at): kill}
+    first = cluster.spawn(run_script, source, folder, *arguments, script=script, **step_options)
+    first.reached("after", 0)
+    second = cluster.spawn(run_script, source, folder, *arguments, **step_options)
+    for workers in (2, 1):  # each wait has a deadline of its own, which a large model on a busy machine needs
+        second.wait_for("step", lambda step, workers=workers: step[1] == workers)
+    second.result()
+    assert (sizes(first), sizes(second)) == ([1, 2], [2, 1])
+    return second, dict(first.told("loss") + second.told("loss"))

@@ -1,0 +1,1 @@
+"""Settings, signals, seeds, files, serialization and the GPU."""

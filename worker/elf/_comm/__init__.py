@@ -1,0 +1,1 @@
+"""Process groups that can be broken and rebuilt, and the collectives on them."""

@@ -1,0 +1,161 @@
+"""The side channel of a group: an all-gather of short messages over plain TCP.
+
+Ballots and the checks before each collective go through it. Unlike a gloo collective it costs no hand-over between
+threads, takes log2(N) rounds (Bruck's algorithm), carries messages of any length, and can always be interrupted.
+"""
+
+import hmac
+import json
+import math
+import secrets
+import select
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+from elf._client.stream import KeyStore
+
+POLL_SECONDS = 0.05
+
+_LENGTH = struct.Struct("<Q")
+_TICKET_BYTES = 16
+_READ_BYTES = 1 << 16
+
+
+class PeerLost(Exception):
+    """`unreachable` blames the network. Otherwise the peer closed the connection, or died."""
+
+    def __init__(self, rank: int, error: OSError | None = None, where: str = "") -> None:
+        self.rank = rank
+        self.unreachable = bool(where) or not (error is None or isinstance(error, ConnectionError))
+        what = f"cannot be reached{where} ({error})" if self.unreachable else "closed its connection"
+        advice = "; if that address is wrong, set ELF_HOST there" if where else ""
+        super().__init__(f"rank {rank} {what}{advice}")
+
+
+class Mesh:
+    """`check` is called while waiting, and ends the wait by raising."""
+
+    def __init__(self, rank: int, size: int, check: Callable[[], None]) -> None:
+        self._rank, self._size, self._check = rank, size, check
+        # In round k each rank sends to the one 2**k below it, and hears from the one 2**k above.
+        self._distances = [1 << k for k in range((size - 1).bit_length())]
+        self._listener: socket.socket | None = None
+        self._outgoing: list[socket.socket] = []
+        self._incoming: dict[int, socket.socket] = {}
+        self._unread = [bytearray() for _ in self._distances]
+
+    def connect(self, store: KeyStore, host: str, patience: float) -> None:
+        """`patience` is how long a peer's host may stay silent. Its kernel answers even while its process is slow."""
+        ticket = secrets.token_bytes(_TICKET_BYTES)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        # After a failure it stays open until `close`, or peers would be refused and blame this rank's address.
+        listener = self._listener = socket.create_server((host, 0), family=family)
+        store.set(f"mesh/{self._rank}", json.dumps([host, listener.getsockname()[1], ticket.hex()]))
+        for round_, distance in enumerate(self._distances):
+            self._call(store, (self._rank - distance) % self._size, round_, patience)
+        listener.settimeout(POLL_SECONDS)
+        while len(self._incoming) < len(self._distances):
+            self._check()
+            with suppress(TimeoutError):
+                self._answer(listener.accept()[0], ticket, patience)
+        listener.close()
+
+    def _call(self, store: KeyStore, peer: int, round_: int, patience: float) -> None:
+        host, port, ticket = json.loads(store.get(f"mesh/{peer}"))
+        try:
+            self._outgoing.append(connection := socket.create_connection((host, port), patience))
+            connection.sendall(bytes.fromhex(ticket) + bytes([round_]))
+        except OSError as error:
+            raise PeerLost(peer, error, f" at {host}") from None
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setblocking(False)
+
+    def _answer(self, connection: socket.socket, ticket: bytes, patience: float) -> None:
+        connection.settimeout(patience)
+        greeting = b""
+        with suppress(OSError):
+            greeting = connection.recv(_TICKET_BYTES + 1)
+        if not hmac.compare_digest(greeting[:-1], ticket):
+            connection.close()  # a port scanner, or a member of some other group
+            return
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, min(math.ceil(patience), 127))
+        connection.setblocking(False)
+        self._incoming[greeting[-1]] = connection
+
+    def allgather(self, message: bytes) -> list[bytes]:
+        """Every rank's message, in rank order."""
+        messages = [message]  # of this rank and the ranks above it
+        for round_, distance in enumerate(self._distances):
+            count = min(distance, self._size - distance)
+            frames = b"".join([piece for each in messages[:count] for piece in (_LENGTH.pack(len(each)), each)])
+            messages += self._swap(round_, memoryview(frames), count)
+        first = self._size - self._rank
+        return messages[first:] + messages[:first]
+
+    def _swap(self, round_: int, unsent: memoryview, count: int) -> list[bytes]:
+        """Sends and receives at once, since with long messages doing either first would deadlock."""
+        messages: list[bytes] = []
+        while True:
+            if unsent:
+                unsent = unsent[self._send(round_, unsent) :]
+            while len(messages) < count and (message := self._next_message(round_)) is not None:
+                messages.append(message)
+            if len(messages) == count and not unsent:
+                return messages
+            poller = select.poll()
+            if unsent:
+                poller.register(self._outgoing[round_], select.POLLOUT)
+            if len(messages) < count:
+                poller.register(self._incoming[round_], select.POLLIN)
+            if not poller.poll(POLL_SECONDS * 1000):
+                self._check()
+            elif len(messages) < count:
+                self._receive(round_)
+
+    def _send(self, round_: int, data: memoryview) -> int:
+        try:
+            return self._outgoing[round_].send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise PeerLost((self._rank - self._distances[round_]) % self._size, error) from None
+
+    def _receive(self, round_: int) -> None:
+        peer = (self._rank + self._distances[round_]) % self._size
+        try:
+            data = self._incoming[round_].recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise PeerLost(peer, error) from None
+        if not data:
+            raise PeerLost(peer)
+        self._unread[round_] += data
+
+    def _next_message(self, round_: int) -> bytes | None:
+        unread = self._unread[round_]
+        if len(unread) < _LENGTH.size or len(unread) < (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+            return None
+        message = bytes(unread[_LENGTH.size : end])
+        del unread[:end]
+        return message
+
+    def probe(self) -> None:
+        """Raises if a neighbour is lost. For use while waiting on the back end, which may never notice."""
+        for round_ in self._incoming:
+            self._receive(round_)
+
+    def interrupt(self) -> None:
+        """Wakes whoever waits, here and on the neighbours. What was sent is still delivered."""
+        for connection in [*self._outgoing, *self._incoming.values()]:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        for connection in filter(None, [self._listener, *self._outgoing, *self._incoming.values()]):
+            connection.close()

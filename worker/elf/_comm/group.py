@@ -1,0 +1,277 @@
+"""One generation's communication: built on a thread, used by the training thread, and broken from any.
+
+A group that has failed once is never used again. No wait here depends on the back end noticing a failure,
+but a call into torch's NCCL group does not return while that group is being aborted.
+"""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
+
+from elf._base.settings import Settings
+from elf._client.stream import KeyStore
+from elf._comm.backends import Gloo, Nccl
+from elf._comm.control_channel import POLL_SECONDS, Mesh, PeerLost
+from elf.testing import FaultPlan
+from elf_proto import elf_pb2 as pb
+from elf_proto._errors import CollectiveError, ElfError
+
+BUILD_SECONDS = 120.0
+
+_ABORT_SECONDS = 10.0
+_SCRIPTED = "a scripted failure"
+
+
+class Mismatch(CollectiveError):
+    """The members made different calls. All of them get this."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What all of a worker's groups have in common."""
+
+    settings: Settings
+    faults: FaultPlan | None
+    on_built: Callable[["Group", pb.Failure | None], None]
+    on_failure: Callable[["Group", pb.Failure], None]
+
+
+class Group:
+    def __init__(self, seat: pb.Seat, wiring: Wiring) -> None:
+        self.generation, self.rank, self.size, self.holders = seat.generation, seat.rank, seat.size, seat.holders
+        self.name, self.device = wiring.settings.name, wiring.settings.device
+        self.created = time.monotonic()
+        self.ready = False
+        self.error: str | None = None
+        self.waiting = False  # for its peers
+        self._wiring = wiring
+        self._deadline = self.created + BUILD_SECONDS
+        self._mesh = Mesh(self.rank, self.size, self._check)
+        self._backend: Gloo | Nccl | None = None
+        self._in_use = threading.RLock()  # keeps the mesh's descriptors from being closed under a wait
+        self._broken = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    # Its life
+
+    def start(self, store: KeyStore, host: str, patience: float) -> None:
+        self._thread = threading.Thread(target=self._live, args=(store, host, patience), name="elf-group", daemon=True)
+        self._thread.start()
+
+    def abort(self, reason: str) -> None:
+        """Returns at once. Waits on this group end, and its thread frees it."""
+        self.error = self.error or reason
+        if not self._broken.is_set():  # afterwards its thread closes the descriptors, whose numbers are then reused
+            self._mesh.interrupt()
+            self._broken.set()
+
+    def freed(self, timeout: float = 0) -> bool:
+        if self._thread and timeout:  # with none, this may be that very thread
+            self._thread.join(timeout)
+        return not (self._thread and self._thread.is_alive())
+
+    def _live(self, store: KeyStore, host: str, patience: float) -> None:
+        failure = None
+        try:
+            if self.size > 1:
+                self._build(store, host, patience)
+        except Exception as error:
+            failure = _diagnose(error)
+        self.ready = not failure
+        self._wiring.on_built(self, failure)
+        self._broken.wait()
+        if self._backend:  # at once: with NCCL, putting this off until the training thread had let go ended in hangs
+            self._backend.abort()
+        with self._in_use:
+            self._mesh.close()
+            backend, self._backend = self._backend, None
+        del backend  # its destructor can block, so it runs on this thread and outside the lock
+
+    def _build(self, store: KeyStore, host: str, patience: float) -> None:
+        self._mesh.connect(store, host, patience)
+        self._mesh.allgather(b"")  # the back end's build cannot be interrupted, so enter it only with all present
+        if self.device.type == "cuda":
+            self._backend = Nccl(store, self.rank, self.size, self.device)
+        else:
+            self._backend = Gloo(store, self.rank, self.size, host, self._wiring.settings.step_timeout)
+
+    # Failures
+
+    def fail(self, reason: str, cause: pb.Failure.Cause.ValueType = pb.Failure.OWN) -> NoReturn:
+        """Loses the batch, on every member."""
+        raise CollectiveError(self._report(pb.Failure(cause=cause, reason=reason)))
+
+    def _report(self, failure: pb.Failure) -> str:
+        if not self.error:
+            self._wiring.on_failure(self, failure)
+            self.abort(failure.reason)
+        return self.error or failure.reason
+
+    def scripted(self, operation: str) -> None:
+        """Fails if the fault plan says so."""
+        if self._wiring.faults and self._wiring.faults._fails(operation, self.rank):
+            with suppress(CollectiveError):
+                self._gather(_SCRIPTED, b"")  # wait for the peers, so that all lose the same batch
+            self.fail(f"{_SCRIPTED} of {operation} on rank {self.rank}")
+
+    def _check(self) -> None:
+        if self.error:
+            raise CollectiveError(self.error)
+        if time.monotonic() > self._deadline:
+            raise TimeoutError("its peers did not answer in time")
+
+    @contextmanager
+    def _guard(self, timeout: float | None = None) -> Iterator[None]:
+        """Around each use: sets its deadline, and turns whatever goes wrong into the loss of the batch."""
+        if self.error:
+            raise CollectiveError(self.error)
+        with self._in_use:
+            self._deadline = time.monotonic() + (timeout or self._wiring.settings.step_timeout)
+            self.waiting = True
+            try:
+                self._check()
+                yield
+                if self.error:  # an aborted NCCL collective returns normally, with wrong data
+                    raise CollectiveError(self.error)
+            except (PeerLost, TimeoutError, RuntimeError) as error:
+                raise CollectiveError(self._report(_diagnose(error))) from None
+            finally:
+                self.waiting = False
+
+    # Short messages
+
+    def exchange(self, call: str, payload: bytes = b"", timeout: float | None = None) -> list[bytes]:
+        """Every member's payload, in rank order, provided that all are making the same `call`."""
+        head = call.encode() + b"\0"
+        messages = self._gather(call, payload, timeout)
+        if not all(message.startswith(head) for message in messages):
+            calls = [message.partition(b"\0")[0].decode() for message in messages]
+            if _SCRIPTED in calls:
+                self.fail(f"{_SCRIPTED} on rank {calls.index(_SCRIPTED)}", pb.Failure.PEER)
+            self.disagree(calls)
+        return [message[len(head) :] for message in messages]
+
+    def disagree(self, calls: Sequence[str]) -> NoReturn:
+        """Every member calls this with the same list, of what each rank asked for."""
+        ranks = defaultdict(list)
+        for rank, call in enumerate(calls):
+            ranks[call].append(rank)
+        sides = [f"rank {', '.join(map(str, those[:8]))}: {call}" for call, those in list(ranks.items())[:4]]
+        reason = f"the members made different calls ({'; '.join(sides)})"
+        with suppress(CollectiveError):
+            self._gather("", b"")  # nobody breaks the group before everybody knows why
+        self._report(
+            pb.Failure(cause=pb.Failure.OWN if len(ranks[calls[self.rank]]) == 1 else pb.Failure.PEER, reason=reason)
+        )
+        raise Mismatch(reason)
+
+    def _gather(self, call: str, payload: bytes, timeout: float | None = None) -> list[bytes]:
+        messages = None
+        try:
+            with self._guard(timeout):
+                messages = self._mesh.allgather(call.encode() + b"\0" + payload)
+        except CollectiveError:
+            if messages is None:  # what did arrive is sound, even if the group broke just after
+                raise
+        return messages or []
+
+    # Tensors. They are contiguous and on the group's device, and the group has several members.
+
+    def _start(self, collective: str, *tensors: Any, options: Any) -> Any:
+        with self._guard():
+            assert self._backend
+            options.timeout = self._backend.timeout
+            return getattr(self._backend.group, collective)(*tensors, options)
+
+    def start_allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Any:
+        options = dist.AllreduceOptions()
+        options.reduceOp = op
+        return self._start("allreduce", [tensor], options=options)
+
+    def wait(self, works: Sequence[Any]) -> None:
+        with self._guard():
+            assert self._backend
+            for work in works:
+                while not self._backend.poll(work):
+                    self._check()
+                    self._mesh.probe()
+
+    def allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        self.wait([self.start_allreduce(tensor, op)])
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self.wait([self._start("broadcast", [tensor], options=options)])
+
+    def allgather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        self.wait([self._start("_allgather_base", out, tensor, options=AllgatherOptions())])
+
+    def send(self, tensors: Sequence[torch.Tensor], peer: int) -> None:
+        self._transfer("send", tensors, peer)
+
+    def receive(self, tensors: Sequence[torch.Tensor], peer: int) -> None:
+        self._transfer("recv", tensors, peer)
+
+    def _transfer(self, direction: str, tensors: Sequence[torch.Tensor], peer: int) -> None:
+        """On a thread, because in both back ends this can block until an abort works."""
+        done: Future[None] = Future()
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        thread = threading.Thread(
+            target=self._run_transfer,
+            args=(direction, tensors, peer, stream, done),
+            name="elf-transfer",
+            daemon=True,
+        )
+        try:
+            with self._guard():
+                thread.start()
+                while not wait([done], POLL_SECONDS).done:
+                    self._check()
+                    self._mesh.probe()
+                done.result()
+        except CollectiveError:
+            if direction == "recv" and thread.is_alive():
+                thread.join(_ABORT_SECONDS)
+                if thread.is_alive():
+                    raise ElfError("a failed receive cannot be stopped, and may still write to memory") from None
+            raise
+
+    def _run_transfer(
+        self,
+        direction: str,
+        tensors: Sequence[torch.Tensor],
+        peer: int,
+        stream: torch.cuda.Stream | None,
+        done: Future[None],
+    ) -> None:
+        try:
+            if stream:
+                torch.cuda.set_stream(stream)
+            backend = self._backend
+            assert backend
+            # All are posted first, so that the connection never idles between two.
+            for work in [getattr(backend.group, direction)([tensor], peer, 0) for tensor in tensors]:
+                while not backend.poll_transfer(work):
+                    pass
+            done.set_result(None)
+        except Exception as error:
+            done.set_exception(RuntimeError(str(error)))
+
+
+def _diagnose(error: Exception) -> pb.Failure:
+    reason = str(error).partition("\n")[0][:500]
+    if isinstance(error, PeerLost) and error.unreachable:
+        return pb.Failure(cause=pb.Failure.UNREACHABLE, reason=reason, suspect=error.rank)
+    if isinstance(error, TimeoutError):
+        return pb.Failure(cause=pb.Failure.TIMEOUT, reason=reason)
+    return pb.Failure(cause=pb.Failure.OWN if isinstance(error, OSError) else pb.Failure.PEER, reason=reason)

@@ -1,0 +1,160 @@
+"""Loads parts of batches: in this process, or ahead of time in DataLoader processes that last as long as it does."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from elf._base.seeding import seed_generators
+from elf._data.loader_process import prepare_process
+from elf_proto._errors import UsageError
+
+_REFUSED = {
+    "sampler": "pass order=lambda epoch, generator: indices",
+    "batch_sampler": "pass batch_size, and order=lambda epoch, generator: indices",
+    "generator": "pass seed",
+    "in_order": "parts always come in order",
+    "batch_size": "pass micro_batch_size",
+    "shuffle": "an evaluation goes in dataset order",
+    "drop_last": "an evaluation counts every sample",
+}
+
+
+class Request(NamedTuple):
+    seed: int
+    indices: list[int]
+
+
+def length_of(dataset: Any) -> int:
+    if isinstance(dataset, DataLoader):
+        raise UsageError("pass the dataset itself, with the DataLoader's options as keywords, not a DataLoader")
+    if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+        raise UsageError(
+            "an IterableDataset or a stream cannot be divided anew after a failure: "
+            "use a map-style dataset, with __len__ and __getitem__"
+        )
+    return len(dataset)
+
+
+class Loader:
+    def __init__(self, dataset: Any, device: torch.device, options: Mapping[str, Any]) -> None:
+        options = {name: value for name, value in options.items() if value is not None}
+        for name in options.keys() & _REFUSED.keys():
+            raise UsageError(f"{name} is not supported: {_REFUSED[name]}")
+        options.pop("persistent_workers", None)
+        self._parts = _Parts(dataset, options.pop("collate_fn", default_collate))
+        self._device = device
+        self._requested: deque[Request | None] = deque()
+        self._upcoming: Iterator[Request] = iter(())
+        self._ahead: tuple[Request, Any] | None = None
+        self._iterator: Iterator[Any] | None = None
+        if not options:
+            return
+        prepare = functools.partial(prepare_process, options.pop("worker_init_fn", None))
+        options["pin_memory"] = options.get("pin_memory", False) and device.type == "cuda"
+        try:
+            loader = DataLoader(
+                self._parts,
+                batch_size=None,
+                sampler=self._requests(),
+                collate_fn=_unchanged,
+                worker_init_fn=prepare,
+                generator=torch.Generator(),
+                **options,
+            )
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the loader's options are wrong: {error}") from None
+        self._iterator = iter(loader) if loader.num_workers or loader.pin_memory else None
+
+    def load(self, request: Request, following: Iterator[Request]) -> Any:
+        """The part, on the device. `following` is what will be asked for next if nothing changes."""
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] == request:
+            part = ahead[1]
+        elif self._iterator is None:
+            part = self._parts.fetch(request)
+        else:
+            part = self._take(self._iterator, request, following)
+        if isinstance(part, _Failed):
+            part.error.reraise()
+        return part if self._device.type == "cpu" else _to_device(part, self._device)
+
+    def preload(self, request: Request) -> None:
+        """Uses time that this process would spend waiting."""
+        if self._iterator is None:
+            part = self._parts[request]
+            # A failure is left to happen again when the part is due, with its own traceback.
+            self._ahead = None if isinstance(part, _Failed) else (request, part)
+
+    def close(self) -> None:
+        self._iterator = None  # its destructor ends the processes
+
+    def _take(self, iterator: Iterator[Any], request: Request, following: Iterator[Request]) -> Any:
+        if request not in self._requested:
+            self._upcoming = itertools.chain([request], following)
+        while True:
+            part = next(iterator)
+            if self._requested.popleft() == request:  # else it was fetched for a share that has since changed
+                return part
+
+    def _requests(self) -> Iterator[Request | None]:
+        while True:
+            self._requested.append(next(self._upcoming, None))
+            yield self._requested[-1]
+
+
+@dataclasses.dataclass
+class _Failed:
+    """An exception as data, since the part may turn out not to be needed."""
+
+    error: ExceptionWrapper
+
+
+class _Parts(Dataset[Any]):
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset, self._collate = dataset, collate
+
+    def __getitem__(self, request: Request | None) -> Any:
+        try:
+            return request and self.fetch(request)
+        except Exception:
+            return _Failed(ExceptionWrapper(where="while loading data"))
+
+    def fetch(self, request: Request) -> Any:
+        dataset = self.dataset
+        if type(dataset) is TensorDataset and self._collate is default_collate:
+            indices = torch.tensor(request.indices)
+            return [tensor.index_select(0, indices.to(tensor.device)) for tensor in dataset.tensors]
+        seed_generators(request.seed)
+        if getattr(dataset, "__getitems__", None):
+            return self._collate(dataset.__getitems__(request.indices))
+        return self._collate([dataset[index] for index in request.indices])
+
+
+def _unchanged(part: Any) -> Any:
+    return part
+
+
+def _to_device(part: Any, device: torch.device) -> Any:
+    if isinstance(part, torch.Tensor):
+        return part.to(device, non_blocking=True)
+    if callable(getattr(part, "to", None)):
+        return part.to(device)
+    if isinstance(part, Mapping):
+        moved = copy.copy(part) if isinstance(part, MutableMapping) else {}
+        moved.update({key: _to_device(value, device) for key, value in part.items()})
+        return moved
+    if isinstance(part, list | tuple):
+        items = [_to_device(item, device) for item in part]
+        return type(part)(*items) if hasattr(part, "_fields") else type(part)(items)
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        fields = [field.name for field in dataclasses.fields(part) if field.init]
+        return dataclasses.replace(part, **{name: _to_device(getattr(part, name), device) for name in fields})
+    return part

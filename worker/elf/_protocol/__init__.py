@@ -1,0 +1,1 @@
+"""The worker's state machine, with no I/O, thread or clock."""

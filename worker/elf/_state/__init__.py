@@ -1,0 +1,1 @@
+"""What every member must hold, and moving, saving and comparing it."""

@@ -1,0 +1,193 @@
+"""Collects a step's gradients and sums them over the members, while the backward pass is still running.
+
+Each gradient is taken off its parameter as soon as autograd has made it, and goes into a bucket. Buckets are sent in
+one fixed order, so members whose graphs differ still agree. A bucket goes early once its parameters have had as many
+gradients in the last part as they ever have. Whatever fits no bucket is "loose", and is summed in a second round:
+a sparse gradient, one of a parameter that was frozen at the start, or one that came after its bucket had gone.
+"""
+
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from elf._comm.arrays import fits_side_channel
+from elf._comm.collectives import allgather_v
+from elf._comm.group import Group
+from elf._comm.reductions import allreduce
+from elf._sync.buckets import Bucket, make_buckets
+from elf_proto._errors import CollectiveError, UsageError
+
+
+class Gradients:
+    def __init__(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
+        self._parameters = parameters
+        self._at_start = {i for i, p in enumerate(parameters) if p.requires_grad and p.numel()} - sparse
+        self._hooks: dict[int, torch.utils.hooks.RemovableHandle] = {}
+        self._unhooked = set(range(len(parameters)))
+        self._group: Group | None = None
+        self._bucketed: set[int] = set()
+        self._buckets: list[Bucket] = []
+        self._slots: dict[int, tuple[int, torch.Tensor]] = {}  # a parameter's bucket, and its place there
+        self._works: list[Any] = []
+        self.open = False  # from the start of an attempt until it is committed or dropped
+        self._in_backward = False
+        self._expected = [0] * len(parameters)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.loose: dict[int, torch.Tensor] = {}
+        self._filled: set[int] = set()
+        self._arrived = [0] * len(self._parameters)
+        self._awaited = [sum(self._expected[index] for index in bucket.indices) for bucket in self._buckets]
+        self._sent = 0
+        self._last_part = False
+
+    def begin(self, group: Group, *, use_buckets: bool) -> None:
+        """Clears the gradients for a new attempt."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        if group is not self._group:
+            # Joiners know nothing of what the others have learned, so all go back to what they have in common.
+            self._group = group
+            self._lay_out(self._at_start if use_buckets else set())
+        self._reset()
+        self.open = True
+
+    def _lay_out(self, indices: set[int]) -> None:
+        # A collective that was abandoned may still write to its bucket.
+        if indices != self._bucketed or self._works:
+            self._bucketed, self._buckets, self._slots, self._works = indices, [], {}, []  # free before allocating
+            self._buckets = make_buckets(self._parameters, indices)
+            for number, bucket in enumerate(self._buckets):
+                self._slots |= {i: (number, view) for i, view in zip(bucket.indices, bucket.views, strict=True)}
+        for index in [index for index in self._unhooked if self._parameters[index].requires_grad]:
+            hook = functools.partial(self._on_gradient, index)
+            self._hooks[index] = self._parameters[index].register_post_accumulate_grad_hook(hook)
+            self._unhooked.remove(index)
+
+    def backward(self, loss: torch.Tensor, *, last_part: bool, **options: Any) -> None:
+        self._in_backward, self._last_part = True, last_part
+        try:
+            loss.backward(**options)
+            for index in self._unhooked:
+                if self._parameters[index].grad is not None:
+                    self._on_gradient(index, self._parameters[index])
+        finally:
+            self._in_backward = False
+
+    def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
+        if not self._in_backward:
+            if self.open:
+                raise UsageError("inside the inner loop, call step.backward(loss) and not loss.backward()")
+            return
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None:
+            return
+        number, view = self._slots.get(index, (-1, gradient))
+        if number < self._sent or gradient.is_sparse:
+            self.loose[index] = add(self.loose[index], gradient) if index in self.loose else gradient
+        elif index in self._filled:
+            view.add_(gradient)
+        else:
+            view.copy_(gradient)
+            self._filled.add(index)
+        if self._last_part and number >= 0:
+            self._count(index, number)
+
+    def _count(self, index: int, number: int) -> None:
+        self._arrived[index] += 1
+        if self._arrived[index] > self._expected[index]:
+            self._expected[index] += 1
+            return
+        self._awaited[number] -= 1
+        with suppress(CollectiveError):  # the attempt is lost, which shows once the user's code has returned
+            while self._sent < len(self._buckets) and not self._awaited[self._sent]:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        assert self._group
+        bucket = self._buckets[self._sent]
+        for index, view in zip(bucket.indices, bucket.views, strict=True):
+            if index not in self._filled:
+                view.zero_()
+        if not self._is_small(bucket):
+            self._works.append(self._group.start_allreduce(bucket.flat))
+        self._sent += 1
+
+    def _is_small(self, bucket: Bucket) -> bool:
+        """Such a one waits until the end, and goes through the side channel in a tenth of gloo's time."""
+        assert self._group
+        return fits_side_channel(bucket.flat, self._group.size)
+
+    def flush(self) -> list[Any]:
+        """Sends the remaining buckets. Returns what the other members must know in order to `finish`."""
+        while self._sent < len(self._buckets):
+            self._send_next()
+        unfilled = [] if len(self._filled) == len(self._bucketed) else list(self._bucketed - self._filled)
+        return [unfilled, [[index, g.sparse_dim() if g.is_sparse else 0] for index, g in self.loose.items()]]
+
+    def finish(self, reports: Sequence[Sequence[Any]]) -> dict[int, torch.Tensor]:
+        """The sums, for each parameter that had a gradient on some member."""
+        group = self._group
+        assert group
+        if group.size == 1:
+            return self.loose
+        for bucket in filter(self._is_small, self._buckets):
+            allreduce(group, bucket.flat, "sum")
+        group.wait(self._works)
+        self._works = []
+        unused = set(reports[0][0]).intersection(*(report[0] for report in reports[1:]))
+        sums = {index: view for index, (_, view) in self._slots.items() if index not in unused}
+        sparse_dims: dict[int, int] = {}  # 0 if it is dense on any member
+        for _, loose in reports:
+            for index, dims in loose:
+                sparse_dims[index] = min(dims, sparse_dims.get(index, dims))
+        for index, dims in sorted(sparse_dims.items()):
+            total = self._sum_sparse(group, index, dims) if dims else self._sum_dense(group, index)
+            sums[index] = sums[index].add_(total) if index in sums else total
+        if sparse_dims:
+            # Next time the dense ones have a bucket, and the sparse ones waste none.
+            self._lay_out((self._bucketed | set(sparse_dims)) - {i for i in sparse_dims if sums[i].is_sparse})
+        return sums
+
+    def _sum_dense(self, group: Group, index: int) -> torch.Tensor:
+        total = torch.zeros_like(self._parameters[index])
+        if index in self.loose:
+            total += self.loose.pop(index)
+        allreduce(group, total, "sum")
+        return total
+
+    def _sum_sparse(self, group: Group, index: int, dims: int) -> torch.Tensor:
+        parameter = self._parameters[index]
+        places = torch.empty((0, dims), dtype=torch.int64, device=parameter.device)
+        values = parameter.new_empty((0, *parameter.shape[dims:]))
+        if index in self.loose:
+            own = self.loose.pop(index).coalesce()
+            places, values = own.indices().T, own.values()
+        gathered: list[Any] = [allgather_v(group, each, None, "broadcast")[0] for each in (places, values)]
+        return torch.sparse_coo_tensor(gathered[0].T.contiguous(), gathered[1], parameter.shape, check_invariants=False)
+
+    def take_loose(self) -> dict[int, torch.Tensor]:
+        loose, self.loose = self.loose, {}
+        return loose
+
+    def end(self, sums: dict[int, torch.Tensor], factor: float = 1.0) -> None:
+        """Puts the step's gradients on their parameters."""
+        self.open, self.loose = False, {}
+        if factor != 1 and sums:
+            torch._foreach_mul_(list(sums.values()), factor)
+        for index, gradient in sums.items():
+            self._parameters[index].grad = gradient
+
+    def close(self) -> None:
+        self.open = False
+        for hook in self._hooks.values():
+            hook.remove()
+
+
+def add(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
+    """Uses up both."""
+    return term.add_(total) if total.is_sparse and not term.is_sparse else total.add_(term)

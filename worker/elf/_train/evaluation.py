@@ -1,0 +1,107 @@
+"""An evaluation: micro-batches shared out among the members, and their results joined in dataset order."""
+
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from elf._base import codec
+from elf._base.seeding import derive, seed_generators
+from elf._comm.group import Group
+from elf._data.loader import Loader, Request
+from elf._data.shares import even_share
+from elf_proto._errors import UsageError
+
+
+class Evaluation:
+    """Results are kept through a failure, so that a retry computes only what the lost member had."""
+
+    def __init__(
+        self, loader: Loader, length: int, size: int, fn: Callable[[Any], Any], seed: int, device: torch.device
+    ) -> None:
+        self._loader, self._length, self._size, self._fn = loader, length, size, fn
+        self._seed, self._device = seed, device
+        self._numbers = range(-(-length // size))
+        self._results: dict[int, dict[str, Any]] = {}
+
+    def together(self, group: Group) -> None:
+        call = f"trainer.evaluate() of {self._length} samples in micro-batches of {self._size}"
+        self._share(group, call, self._results)
+        missing = self._missing()
+        share = even_share(len(missing), group.rank, group.size)
+        own = missing[share.start : share.stop]
+        self._compute(own, lambda: group.error is not None)
+        self._share(group, "the results of an evaluation", {n: self._results[n] for n in own if n in self._results})
+
+    def alone(self) -> None:
+        self._compute(self._missing(), lambda: False)
+
+    def totals(self) -> dict[str, Any]:
+        totals: dict[str, Any] = {}
+        for number in self._numbers:
+            for name, value in self._results[number].items():
+                total = totals.setdefault(name, [] if isinstance(value, list) else 0)
+                if isinstance(total, list) != isinstance(value, list):
+                    raise UsageError(f"{name!r} is a list for some micro-batches and a sum for others")
+                if isinstance(total, list):
+                    total += value
+                elif isinstance(total, numbers.Number) or total.shape == np.shape(value):
+                    totals[name] = total + value
+                else:
+                    raise UsageError(
+                        f"{name!r} is summed, but its shape differs between micro-batches: "
+                        "for a value of each sample, return a list, with tensor.tolist()"
+                    )
+        return totals
+
+    def _missing(self) -> list[int]:
+        return [number for number in self._numbers if number not in self._results]
+
+    def _share(self, group: Group, call: str, results: Mapping[int, Any]) -> None:
+        for message in group.exchange(call, codec.dumps(results, "the evaluation's result")):
+            self._results |= codec.loads(message, self._device)
+
+    def _compute(self, numbers: Sequence[int], lost: Callable[[], bool]) -> None:
+        for place, number in enumerate(numbers):
+            if lost():
+                return
+            following = itertools.islice(numbers, place + 1, None)
+            batch = self._loader.load(self._request(number), map(self._request, following))
+            seed_generators(derive(self._seed, "forward", number), self._device)
+            result = self._fn(batch)
+            if not isinstance(result, Mapping):
+                raise UsageError(f"fn must return a dict of sums or lists, not a {type(result).__name__}")
+            self._results[number] = {name: _term(name, value) for name, value in result.items()}
+
+    def _request(self, number: int) -> Request:
+        indices = range(number * self._size, min((number + 1) * self._size, self._length))
+        return Request(derive(self._seed, "load", number), list(indices))
+
+
+def _term(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0:
+        return value.item()
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, torch.Tensor | np.ndarray | numbers.Number):
+        return value
+    raise UsageError(f"fn must return sums or lists, but {name!r} is a {type(value).__name__}")
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer has its own mode back, so that a frozen BatchNorm stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(modes[0][1])
+        for module, training in modes:
+            module.training = training

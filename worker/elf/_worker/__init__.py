@@ -1,0 +1,1 @@
+"""`Worker`: batches and collectives for any algorithm."""
