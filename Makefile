@@ -61,6 +61,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # Stubs from this old generator load on every protobuf release; newer ones would clash with users' images.
 .venv-proto/installed:

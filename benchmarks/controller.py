@@ -106,7 +106,7 @@ async def _measure(
         await victim.channel.close()
         verdicts.append(await _last_verdict(workers, after=began) - began)
         costs.append(cpu() - used)
-        if {worker.member.seat.size for worker in workers} != {len(workers)}:
+        if {worker.member.assignment.size for worker in workers} != {len(workers)}:
             raise TrialFailed("the verdict does not hold exactly the survivors")
         await asyncio.sleep(_pause(workers))
     stepping.cancel()
@@ -121,7 +121,7 @@ def _pause(workers: list["SimulatedWorker"]) -> float:
 
 async def _keep_stepping(workers: list["SimulatedWorker"]) -> None:
     while True:
-        if all(worker.member.runs(workers[0].member.seat.generation) for worker in workers):
+        if all(worker.member.runs(workers[0].member.assignment.generation) for worker in workers):
             for worker in workers:
                 worker.commit()
         await asyncio.sleep(_STEP_SECONDS)
@@ -142,7 +142,7 @@ class SimulatedWorker:
 
     def __init__(self, address: str, size: int) -> None:
         self.member, self.verdict_time = Member(), 0.0
-        self.member.ask_for_seat()
+        self.member.request_rank()
         self.answered = asyncio.Event()
         self.channel = grpc.aio.insecure_channel(address, _OPTIONS)
         self._call = ControllerStub(self.channel).Attend(wait_for_ready=True)
@@ -160,8 +160,8 @@ class SimulatedWorker:
         member = self.member
         if not member.settled:
             self._nudge.set()
-        member.vote(Position(member.position.step + 1, member.position.shard + member.seat.size))
-        member.count(member.seat.generation, [0])
+        member.vote(Position(member.position.step + 1, member.position.shard + member.assignment.size))
+        member.on_ballot(member.assignment.generation, [0])
 
     async def _report(self, hello: pb.Hello | None) -> None:
         # Real workers' heartbeats drift apart. In one process they would come in bursts, which are cheaper to serve.
@@ -180,12 +180,12 @@ class SimulatedWorker:
         member = self.member
         async for orders in self._call:
             verdict = member.verdict
-            member.obey(orders)
+            member.on_orders(orders)
             self.answered.set()
             if member.verdict is not verdict:
                 self.verdict_time = time.monotonic()
-            if member.founding:
-                member.found(Position())
-            self._heartbeat_seconds = min(orders.lease_seconds / 4, max(0.5, member.seat.size / 400))
+            if member.bootstrap:
+                member.on_bootstrapped(Position())
+            self._heartbeat_seconds = min(orders.lease_seconds / 4, max(0.5, member.assignment.size / 400))
             if member.phase != pb.Status.RUNNING:
                 self._nudge.set()

@@ -1,4 +1,4 @@
-"""One exchange on the side channel, which carries the ballots, in groups of several sizes.
+"""One exchange on the control channel, which carries the ballots, in groups of several sizes.
 
 With more members than cores the wall time is mostly queueing. A member's CPU time is what carries over to a cluster.
 """
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from benchmarks.arena import DEADLINE, Arena, ask
 from benchmarks.report import Options, Report
-from elf._comm.control_channel import Mesh
+from elf._comm.control_channel import ControlChannel
 
 _MESSAGE = bytes(64)
 _EXCHANGES = 1000  # in one trial, over all members
@@ -28,11 +28,11 @@ def run(options: Options, report: Report) -> None:
 
 
 def _work(pipe: Connection, store: Path, rank: int, size: int) -> None:
-    mesh = Mesh(rank, size, check=lambda: None)
-    mesh.connect(dist.FileStore(str(store), size), "127.0.0.1", DEADLINE)
+    channel = ControlChannel(rank, size, check=lambda: None)
+    channel.connect(dist.FileStore(str(store), size), "127.0.0.1", DEADLINE)
     while count := pipe.recv():
-        mesh.allgather(b"")
+        channel.allgather(b"")
         wall, cpu = time.monotonic(), time.process_time()
         for _ in range(count):
-            mesh.allgather(_MESSAGE)
+            channel.allgather(_MESSAGE)
         pipe.send(((time.monotonic() - wall) / count, (time.process_time() - cpu) / count))

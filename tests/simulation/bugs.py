@@ -1,11 +1,11 @@
 """Protocol bugs to plant, to show that the simulator finds them. Each takes pytest's `monkeypatch`."""
 
+from elf._protocol.member import Member
 from elf_controller._core import recovery
 from elf_controller._core.job import Job
 from elf_controller._core.leases import Leases
 from elf_controller._core.record import Record
 from elf_proto import elf_pb2 as pb
-from simulation.logic import Member
 
 BUGS = {}
 
@@ -128,7 +128,7 @@ def only_steps_count(patch):
 
 @bug
 def a_verdict_commits_no_vote(patch):
-    @_wrap(patch, Member, "_accept")
+    @_wrap(patch, Member, "_on_verdict")
     def _(original, member, verdict):
         member._vote = None
         original(member, verdict)
@@ -136,7 +136,7 @@ def a_verdict_commits_no_vote(patch):
 
 @bug
 def a_verdict_commits_any_vote(patch):
-    @_wrap(patch, Member, "_accept")
+    @_wrap(patch, Member, "_on_verdict")
     def _(original, member, verdict):
         if member.undecided:
             member._commit(member._vote)
@@ -145,16 +145,16 @@ def a_verdict_commits_any_vote(patch):
 
 @bug
 def a_go_outlives_a_verdict(patch):
-    @_wrap(patch, Member, "_accept")
+    @_wrap(patch, Member, "_on_verdict")
     def _(original, member, verdict):
-        go = member._go
+        go = member.go
         original(member, verdict)
-        member._go = go
+        member.go = go
 
 
 @bug
 def a_fenced_member_commits(patch):
-    @_wrap(patch, Member, "count")
+    @_wrap(patch, Member, "on_ballot")
     def _(original, member, generation, gos):
         if member.phase == pb.Status.HELD and member.undecided:
             member._commit(member._vote)
@@ -165,12 +165,12 @@ def a_fenced_member_commits(patch):
 def a_member_switches_alone(patch):
     @_wrap(patch, Member, "switch")
     def _(original, member):
-        member._agreed = member._go
+        member._agreed_go = member.go
         return original(member)
 
 
 @bug
 def a_joiner_keeps_its_own_position(patch):
-    @_wrap(patch, Member, "adopt")
+    @_wrap(patch, Member, "catch_up")
     def _(original, member, ballots, _position):
         original(member, ballots, member.position)

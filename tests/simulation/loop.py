@@ -2,9 +2,9 @@
 
 import math
 
+from elf._protocol.member import Position
 from elf_proto import elf_pb2 as pb
 from simulation.groups import State
-from simulation.logic import Position
 from simulation.world import require
 
 STALL = 10
@@ -16,7 +16,7 @@ def train(process):
         process.join()
         member = process.member
         yield process.world.delay()
-        member.ask_for_seat()
+        member.request_rank()
         process.sync()
         yield from _take_part(process, member)
         if member.finished:
@@ -38,15 +38,15 @@ def _take_part(process, member):
         return member.disband or process.world.now > process.leave_by
 
     while True:
-        yield lambda: member.phase == pb.Status.RUNNING or member.over or must_go()
-        if member.over:
+        yield lambda: member.phase == pb.Status.RUNNING or member.outcome or must_go()
+        if member.outcome:
             return
         if must_go():
             process.run.referee.gave_up_leaving(process)
             _quit(process)
         elif member.phase != pb.Status.RUNNING:
             continue
-        elif member.founding:
+        elif member.bootstrap:
             yield from _found(process, member)
         elif kind := _next_batch(process, member):
             yield from _batch(process, member, kind, must_go)
@@ -60,7 +60,7 @@ def _quit(process, cause=None):
 
 
 def _found(process, member):
-    verdict = member.founding
+    verdict = member.bootstrap
     yield process.world.delay()
     states = [state for state in (process.state, process.run.checkpoint) if state]
     if not states and verdict.kind == pb.Verdict.RESUME:
@@ -68,7 +68,7 @@ def _found(process, member):
         return
     process.state = max(states, key=lambda state: state.step, default=State()).then("founding")
     process.world.say(process.name, "founds the job at step", process.state.step)
-    member.found(Position(process.state.step, process.state.shard))
+    member.on_bootstrapped(Position(process.state.step, process.state.shard))
 
 
 def _next_batch(process, member):
@@ -92,7 +92,7 @@ def _next_batch(process, member):
 
 
 def _batch(process, member, kind, must_go):
-    world, generation = process.world, member.seat.generation
+    world, generation = process.world, member.assignment.generation
     group, state = process.groups[generation], process.state
 
     def wait_for(condition):
@@ -108,13 +108,13 @@ def _batch(process, member, kind, must_go):
     if generation in process.building:
         yield lambda: generation not in process.building
     if member.has_joiners and member.runs(generation):
-        if member.seat.rank == 0:
+        if member.assignment.rank == 0:
             require(member.holder, "rank 0 does not have the state")
             group.offer = (member.ballots, member.position, state)
             group.wake()
         if not (yield from wait_for(lambda: group.offer)):
             return
-        member.adopt(*group.offer[:2])
+        member.catch_up(*group.offer[:2])
         if not member.holder:
             process.state, state = None, group.offer[2]  # whatever it had is overwritten
 
@@ -133,10 +133,10 @@ def _batch(process, member, kind, must_go):
         process.mishap = None
         process.fail(generation, pb.Failure.PEER, "the ballot failed here")
     if ballot.complete:
-        member.count(generation, ballot.gos)
+        member.on_ballot(generation, ballot.gos)
         process.sync()
-    yield lambda: not member.undecided or member.over or must_go()
-    if training and member.seat.rank == 0 and process.state is ballot.outcome and world.chance(0.3):
+    yield lambda: not member.undecided or member.outcome or must_go()
+    if training and member.assignment.rank == 0 and process.state is ballot.outcome and world.chance(0.3):
         world.after(world.delay(), process.run.save, process.state)
 
 

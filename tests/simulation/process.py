@@ -2,11 +2,11 @@
 
 import math
 
+from elf._protocol.member import Member
 from elf_proto import elf_pb2 as pb
 from simulation import loop
 from simulation.groups import Group
 from simulation.host import Stream
-from simulation.logic import Member
 
 HEARTBEAT = 0.4
 STEP_TIMEOUT = 6
@@ -122,7 +122,7 @@ class Process:
             verdict = self.member.verdict
             if not orders.HasField("dismissal"):
                 self.incarnation = orders.incarnation
-            self.member.obey(orders, busy=self.busy)
+            self.member.on_orders(orders, busy=self.busy)
             self.sync()
             if self.member.verdict is not verdict:
                 self.run.referee.obeyed_verdict(self)
@@ -139,7 +139,7 @@ class Process:
             self._end_build(generation, pb.Failure(cause=pb.Failure.TIMEOUT, reason="the build timed out"))
         if now - self.waiting_since > STEP_TIMEOUT and member.phase == pb.Status.RUNNING:
             self.run.referee.timed_out(self)
-            self.fail(member.seat.generation, pb.Failure.TIMEOUT, "the step timed out")
+            self.fail(member.assignment.generation, pb.Failure.TIMEOUT, "the step timed out")
         if now > self.leave_by:
             self.wake()
 
@@ -149,7 +149,7 @@ class Process:
 
     def fail(self, generation, cause, reason):
         self.world.say(self.name, "fails:", reason)
-        self.member.fail(generation, pb.Failure(cause=cause, reason=reason))
+        self.member.on_failure(generation, pb.Failure(cause=cause, reason=reason))
         self.sync()
 
     def sync(self, *, built=False):
@@ -164,7 +164,7 @@ class Process:
         if member.leaving and self.leave_by == math.inf:
             self.leave_by = self.world.now + LEAVE_TIMEOUT
         self._keep_groups()
-        news = (member, member.phase, member.seat.generation, member.settled, member.leaving)
+        news = (member, member.phase, member.assignment.generation, member.settled, member.leaving)
         if self.stream and (built or news != self._told):
             self._report(self.run.host.hear)
         self._told = news
@@ -173,7 +173,7 @@ class Process:
     # Groups
 
     def _keep_groups(self):
-        seats = {seat.generation: seat for seat in self.member.seats()}
+        seats = {seat.generation: seat for seat in self.member.wanted_groups()}
         if seats.keys() == self.groups.keys():
             return
         for generation in [generation for generation in self.groups if generation not in seats]:
@@ -203,5 +203,5 @@ class Process:
     def _end_build(self, generation, failure):
         if self.building.pop(generation, None) is not None:
             self.world.say(self.name, "builds", generation, *(["in vain:", failure] if failure else []))
-            self.member.built(generation, failure)
-            self.sync(built=generation != self.member.seat.generation)
+            self.member.on_built(generation, failure)
+            self.sync(built=generation != self.member.assignment.generation)

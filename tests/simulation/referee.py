@@ -78,7 +78,7 @@ class Referee:
     def _check_no_holder_lives(self):
         now = self._run.world.now
         for process in self._run.processes:
-            in_touch = now > process.troubled_until + 3 and not process.member.over
+            in_touch = now > process.troubled_until + 3 and not process.member.outcome
             newest = self._firm and process.member.holder and process.state and process.state.extends(self._firm)
             require(
                 not (process.identity in self._members and in_touch and newest),
@@ -103,7 +103,7 @@ class Referee:
     def obeyed_verdict(self, process):
         verdict = process.member.verdict
         key = (process.incarnation, verdict.seat.generation)
-        if verdict.kind in (pb.Verdict.START, pb.Verdict.RESUME) or process.member.founding:
+        if verdict.kind in (pb.Verdict.START, pb.Verdict.RESUME) or process.member.bootstrap:
             return
         require(process.member.holder, "a verdict keeps a member that lacks the state")
         require(self._agreed.setdefault(key, process.state) is process.state, "holders go on from two states")
@@ -111,7 +111,7 @@ class Referee:
         require(floor is None or process.state.extends(floor), "a verdict drops a batch that was committed")
 
     def switched(self, process):
-        generation = process.member.seat.generation
+        generation = process.member.assignment.generation
         require(generation not in process.building, "a member has to wait for the next group to be built")
 
     def timed_out(self, process):

@@ -36,11 +36,11 @@ def test_a_planted_bug_is_found(bug, monkeypatch):
             Run(seed).play()
 
 
-def test_a_seed_replays_in_another_process_and_without_torch():
+def test_a_seed_replays_in_another_process():
     run = Run(7)
     run.play()
     replay = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "simulation", "--seed", "7"],
+        [sys.executable, "-m", "simulation", "--seed", "7"],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"PYTHONHASHSEED": "1"},
         capture_output=True,
@@ -49,5 +49,3 @@ def test_a_seed_replays_in_another_process_and_without_torch():
     )
     assert replay.stdout.splitlines()[:-2] == run.world.trace()
     assert "FAULT" in replay.stdout
-    assert "elf_controller._core.job" in replay.stderr
-    assert " torch" not in replay.stderr

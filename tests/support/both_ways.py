@@ -9,7 +9,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 from torch.utils.data import TensorDataset, default_collate
 
 import elf
-from elf._data.schedule import Plan
+from elf._data.schedule import BatchSchedule
 from support.harness import await_go, kill
 from support.regression import batches, sizes
 
@@ -91,7 +91,7 @@ def plain(actor, kind):
     recipe, losses = kind(actor.device), {}
     dataset, options = recipe.dataset(), PLAN | recipe.step_options()
     collate = options.get("collate_fn", default_collate)
-    plan = {name: value for name, value in options.items() if name in Plan.__init__.__annotations__}
+    plan = {name: value for name, value in options.items() if name in BatchSchedule.__init__.__annotations__}
     for index, indices in enumerate(batches(len(dataset), **plan)):
         step, size = _PlainStep(index), options["micro_batch_size"] if recipe.in_parts else len(indices)
         for optimizer in recipe.optimizers:

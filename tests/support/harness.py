@@ -33,6 +33,7 @@ from contextlib import closing, suppress
 import torch
 
 import elf
+from elf._protocol.member import Outcome
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
 
@@ -90,8 +91,20 @@ def leave(actor, member):
 
 def await_go(actor, member):
     """Holds the job until a join or a leave is ready, so that a short job cannot end before it."""
-    state = member._session
-    wait_until(lambda: state.member._go or state.member.disband or state.member.over, "a go")
+    wait_until(lambda: (state := protocol_state(member)).go or state.disband or state.outcome, "a go")
+
+
+def session_of(member):
+    """Of a Trainer or a Worker."""
+    return member._participant if isinstance(member, elf.Trainer) else member._session
+
+
+def protocol_state(member):
+    return session_of(member)._member
+
+
+def is_evicted(member):
+    return protocol_state(member).outcome is Outcome.EVICTED
 
 
 def pause(actor, member):
@@ -107,8 +120,8 @@ def await_workers(count):
 
 def _await_workers(count, actor, member):
     def ready():
-        state = member._session.member
-        return state.phase == pb.Status.RUNNING and (state._go or state.seat).size == count
+        state = protocol_state(member)
+        return state.phase == pb.Status.RUNNING and (state.go or state.assignment).size == count
 
     wait_until(ready, f"{count} workers")
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import elf
-from elf._data.schedule import Cursor, Plan
+from elf._data.schedule import BatchSchedule, Cursor
 
 SAMPLES = 50
 PLAN = {"batch_size": 8, "epochs": 3}  # seven steps an epoch, the last of two samples
@@ -26,12 +26,12 @@ def build(device="cpu", width=16):
     return model, optimizer, warm_up
 
 
-def batches(length, **plan_options):
+def batches(length, **options):
     """Each step's dataset indices."""
-    plan, cursor = Plan(length, **plan_options), Cursor()
-    while not plan.is_over(cursor):
-        yield plan.indices(cursor, range(plan.size(cursor)))
-        cursor = plan.after(cursor)
+    schedule, cursor = BatchSchedule(length, **options), Cursor()
+    while not schedule.is_over(cursor):
+        yield schedule.indices(cursor, range(schedule.size(cursor)))
+        cursor = schedule.after(cursor)
 
 
 def plain(width=16, **plan):

@@ -1,9 +1,9 @@
 """A real `Job` and real `Member`s, moved by hand: no message arrives until a test says so."""
 
+from elf._protocol.member import Member, Position
 from elf_controller._core.job import Job
 from elf_controller._core.record import Record
 from elf_proto import elf_pb2 as pb
-from simulation.logic import Member, Position
 
 LEASE = 10.0
 
@@ -24,7 +24,7 @@ class Scene:
             self.arrive(worker, initial_workers=len(workers), **hello)
         if workers:
             self.talk()
-            self[workers[0]].found(Position())
+            self[workers[0]].on_bootstrapped(Position())
             self.train(workers)
             self.talk()
 
@@ -52,7 +52,7 @@ class Scene:
     def arrive(self, worker, **hello):
         """Says hello, and asks for a batch. The answer is delivered at once."""
         self.members[worker], self._hellos[worker] = Member(), pb.Hello(worker=worker, name=worker, **hello)
-        self[worker].ask_for_seat()
+        self[worker].request_rank()
         self.reconnect([worker])
         self.deliver([worker])
 
@@ -70,14 +70,14 @@ class Scene:
     def deliver(self, workers, busy=False):
         for worker in workers:
             if orders := self._mail.pop(worker, None):
-                self[worker].obey(orders, busy=busy)
+                self[worker].on_orders(orders, busy=busy)
 
     def build(self, workers, failure=None):
         """Builds what has been proposed."""
         for worker in workers:
             self.deliver([worker])
             if proposal := self.job.orders(worker).proposal.generation:
-                self[worker].built(proposal, failure)
+                self[worker].on_built(proposal, failure)
 
     def talk(self, workers=None):
         """Messages flow and builds succeed, until there is nothing more to say."""
@@ -101,19 +101,19 @@ class Scene:
         for worker in workers:
             if training:
                 self[worker].switch()
-        root = min((self[worker] for worker in workers), key=lambda member: member.seat.rank)
+        root = min((self[worker] for worker in workers), key=lambda member: member.assignment.rank)
         gos = []
         for worker in workers:
             member = self[worker]
-            member.adopt(root.ballots, root.position)
+            member.catch_up(root.ballots, root.position)
             step, shard = member.position
-            gos.append(member.vote(Position(step + training, shard + training * member.seat.size)))
-        return root.seat.generation, gos
+            gos.append(member.vote(Position(step + training, shard + training * member.assignment.size)))
+        return root.assignment.generation, gos
 
     def count(self, workers, ballot):
         """The ballot succeeds for these."""
         for worker in workers:
-            self[worker].count(*ballot)
+            self[worker].on_ballot(*ballot)
 
     def train(self, workers):
         self.count(workers, self.vote(workers))
@@ -125,7 +125,7 @@ class Scene:
 
     def fail(self, workers, cause=pb.Failure.PEER, reason="a connection closed", **more):
         for worker in workers:
-            self[worker].fail(self[worker].seat.generation, pb.Failure(cause=cause, reason=reason, **more))
+            self[worker].on_failure(self[worker].assignment.generation, pb.Failure(cause=cause, reason=reason, **more))
 
     def quit(self, workers, cause=None, reason=""):
         for worker in workers:

@@ -2,12 +2,11 @@
 
 from elf import testing
 from elf._base.gpu import device
+from elf._replica import State
 from elf._state.checkpoints import load_checkpoint
-from elf._state.training_state import State
 from elf._train.step import Step
 from elf._train.trainer import Trainer
-from elf._worker.variable import Variable
-from elf._worker.worker import Batch, Worker
+from elf._worker import Batch, Variable, Worker
 from elf_controller import Controller, create_controller
 from elf_proto._errors import (
     CheckpointError,

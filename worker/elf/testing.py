@@ -1,33 +1,5 @@
 """Scripted failures, for testing your own recovery code."""
 
-from collections import deque
-from collections.abc import Iterable
-from typing import Self
-
-from elf._base.settings import whole_number as _whole_number
-from elf_proto._errors import UsageError as _UsageError
+from elf._comm.faults import FaultPlan
 
 __all__ = ["FaultPlan"]
-
-_OPERATIONS = ("allreduce", "broadcast", "allgather", "checkpoint", "load_checkpoint")
-
-
-class FaultPlan:
-    """Give one to `Worker(faults=...)` or `Trainer(faults=...)`. Workers on threads can share it."""
-
-    def __init__(self) -> None:
-        self._outcomes: dict[tuple[str, int], deque[bool]] = {}
-
-    def on(self, operation: str, *, rank: int, outcomes: Iterable[bool]) -> Self:
-        """Queues what that rank's next calls do: true succeeds, and false fails as a real failure would."""
-        if operation not in _OPERATIONS:
-            raise _UsageError(f"there is no operation {operation!r}; a plan can script {', '.join(_OPERATIONS)}")
-        queued = list(outcomes) if isinstance(outcomes, Iterable) else None
-        if queued is None or any(outcome not in (True, False) for outcome in queued):
-            raise _UsageError(f"outcomes must be a list of True and False, not {outcomes!r}")
-        self._outcomes.setdefault((operation, _whole_number("rank", rank, least=0)), deque()).extend(queued)
-        return self
-
-    def _fails(self, operation: str, rank: int) -> bool:
-        outcomes = self._outcomes.get((operation, rank))
-        return not outcomes.popleft() if outcomes else False

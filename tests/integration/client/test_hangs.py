@@ -10,10 +10,11 @@ import pytest
 import torch.nn.functional as F
 
 import elf
-from elf._client.stream import KeyStore
+from elf._client.rendezvous import RendezvousStore
 from elf._comm import transfer
-from elf._comm.backends import Gloo, Nccl
-from elf._comm.control_channel import Mesh
+from elf._comm.backends.gloo import Gloo
+from elf._comm.backends.nccl import Nccl
+from elf._comm.control_channel import ControlChannel
 from elf._comm.group import Group
 from elf.testing import FaultPlan
 from support.harness import Trap, await_go, await_workers, freeze, kill, pause, prepared, wait_until
@@ -74,7 +75,7 @@ def test_members_that_all_freeze_at_once_keep_their_job(make_cluster):
 
 
 def dawdle(actor, trainer):
-    time.sleep(2 * LEASE + 1)  # longer than the lease, and than the side channel's patience
+    time.sleep(2 * LEASE + 1)  # longer than the lease, and than the control channel's patience
 
 
 def test_a_slow_member_is_waited_for(make_cluster):
@@ -165,10 +166,10 @@ def start_a_join(cluster, first, second, joiner=(), prepare=(send_tensors_one_by
 
 
 @pytest.mark.parametrize("fault", [kill, freeze])
-def test_the_donor_is_lost_in_a_transfer(make_cluster, device, fault):
+def test_the_sender_is_lost_in_a_transfer(make_cluster, device, fault):
     cluster = make_cluster(device=device, lease=LEASE)
-    donor = {("before", 2): Trap(Group, "send", fault, skip=3), ("after", 2): await_go}
-    a, b, c = start_a_join(cluster, donor, {("after", 2): await_go, ("after", 8): await_workers(2)})
+    sender = {("before", 2): Trap(Group, "send", fault, skip=3), ("after", 2): await_go}
+    a, b, c = start_a_join(cluster, sender, {("after", 2): await_go, ("after", 8): await_workers(2)})
     assert_finished([b, c])
     a.reached("trap", "send")
     assert "evicted, and joining again" in c.output
@@ -203,13 +204,13 @@ def kill_soon(actor, trainer):
 def trap_in_a_build(moment, device):
     backend = Gloo if device == "cpu" else Nccl
     return {
-        "before the side channel": Trap(Mesh, "connect", kill),
+        "before the control channel": Trap(ControlChannel, "connect", kill),
         "with the others in the back end": Trap(backend, "__init__", kill),
         "inside the back end": Trap(backend, "__init__", kill_soon),
     }[moment]
 
 
-MOMENTS = ["before the side channel", "with the others in the back end", "inside the back end"]
+MOMENTS = ["before the control channel", "with the others in the back end", "inside the back end"]
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
@@ -266,9 +267,9 @@ def test_recovery_does_not_need_an_abort_to_return(make_cluster):
 
 def test_a_receiver_that_cannot_stop_its_receive_exits_with_the_reason(make_cluster):
     cluster = make_cluster(lease=LEASE)
-    donor = {("before", 2): Trap(Group, "send", freeze, skip=1), ("after", 2): await_go}
+    sender = {("before", 2): Trap(Group, "send", freeze, skip=1), ("after", 2): await_go}
     stuck = [shorten_the_waits_for_an_abort, Trap(Gloo, "abort", hang)]
-    _, b, c = start_a_join(cluster, donor, {("after", 2): await_go}, stuck)
+    _, b, c = start_a_join(cluster, sender, {("after", 2): await_go}, stuck)
     assert "a failed receive cannot be stopped" in str(c.error())
     assert_finished([b])
 
@@ -278,7 +279,7 @@ def test_a_receiver_that_cannot_stop_its_receive_exits_with_the_reason(make_clus
 
 def delay_and_stamp_keys(actor):
     """Each rendezvous value carries its generation, and whoever reads it tells what it found."""
-    put, get, rng = KeyStore.set, KeyStore.get, random.Random(actor.name)
+    put, get, rng = RendezvousStore.set, RendezvousStore.get, random.Random(actor.name)
 
     def stamped(store, key, value):
         time.sleep(rng.expovariate(500))
@@ -291,7 +292,7 @@ def delay_and_stamp_keys(actor):
             os.write(2, b"a stale key\n")
         return value[:-8]
 
-    KeyStore.set, KeyStore.get = stamped, checked
+    RendezvousStore.set, RendezvousStore.get = stamped, checked
 
 
 def test_100_rebuilds_with_delays_and_a_controller_restart_read_no_stale_key(standing):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import elf
-from support.harness import Cluster, await_go, await_workers, pause, prepared, wait_until
+from support.harness import Cluster, await_go, await_workers, is_evicted, pause, prepared, protocol_state, wait_until
 from support.network import Network, obstacle
 from support.regression import assert_finished, sizes, train
 
@@ -123,7 +123,7 @@ def test_a_worker_that_is_cut_off_is_evicted_and_comes_back(site, others):
 
 
 def await_recovery(actor, trainer):
-    wait_until(lambda: trainer._session.member.seat.size == 2)
+    wait_until(lambda: protocol_state(trainer).assignment.size == 2)
 
 
 def test_of_two_workers_that_cannot_reach_each_other_one_is_left_out_with_the_reason(site):
@@ -162,7 +162,7 @@ def test_of_two_halves_that_both_reach_the_controller_only_one_goes_on(site):
 
 
 def await_a_verdict(actor, trainer):
-    wait_until(lambda: trainer._session.member.seat.generation > 1 or trainer._session.evicted)
+    wait_until(lambda: protocol_state(trainer).assignment.generation > 1 or is_evicted(trainer))
 
 
 def test_with_the_controller_cut_off_from_all_training_goes_on_and_no_one_is_evicted(site):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import elf
-from support.harness import await_go, await_workers, kill, pause, wait_until
+from support.harness import await_go, await_workers, is_evicted, kill, pause, wait_until
 from support.regression import STEPS, assert_close, assert_finished, plain, sizes, train
 
 
@@ -93,7 +93,7 @@ def lose_the_file(controller):
 
 
 def await_eviction(actor, trainer):
-    wait_until(lambda: trainer._session.evicted)
+    wait_until(lambda: is_evicted(trainer))
 
 
 @pytest.mark.parametrize("place", ["inside", "after"])

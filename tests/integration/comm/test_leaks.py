@@ -10,7 +10,7 @@ import torch
 import elf
 from elf._comm.group import Group
 from elf.testing import FaultPlan
-from support.harness import await_go, wait_until
+from support.harness import await_go, protocol_state, wait_until
 from support.regression import train
 
 WARM_UP = 10
@@ -87,7 +87,7 @@ def stay(actor, visits):
                     measure(actor)
                 if visited == visits:
                     return
-            if worker._session.member._agreed is None:
+            if protocol_state(worker)._agreed_go is None:
                 await_go(actor, worker)  # in place of spinning through batches
 
 

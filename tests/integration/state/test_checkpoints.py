@@ -12,7 +12,18 @@ import pytest
 import torch
 
 import elf
-from support.harness import Trap, await_workers, freeze, kill, pause, prepared, terminate, wait_until
+from elf._base import codec
+from support.harness import (
+    Trap,
+    await_workers,
+    freeze,
+    kill,
+    pause,
+    prepared,
+    protocol_state,
+    terminate,
+    wait_until,
+)
 from support.regression import STEPS, assert_close, assert_finished, plain, train
 
 FORMAT_1 = Path(__file__).parents[2] / "data" / "checkpoints-1"
@@ -38,7 +49,7 @@ def first_step(process):
 
 
 def await_the_disk(actor, trainer):
-    trainer._checkpoints.wait()
+    trainer._checkpointer.wait()
 
 
 def run_until_killed(cluster, folder, step, every):
@@ -182,12 +193,12 @@ def test_sigterm_to_all_at_once_leaves_a_whole_checkpoint_where_they_stopped(clu
 
 
 def await_the_write(actor, trainer):
-    wait_until(lambda: list(trainer._checkpoints.folder.glob(".*.partial")))
+    wait_until(lambda: list(trainer._checkpointer.folder.glob(".*.partial")))
 
 
 def terminate_with_the_others(actor, trainer):
     os.kill(os.getpid(), signal.SIGTERM)
-    wait_until(lambda: trainer._session.member.disband)
+    wait_until(lambda: protocol_state(trainer).disband)
 
 
 @pytest.mark.parametrize("env", [EMBEDDED, {}], ids=["embedded", "standing"])
@@ -307,7 +318,7 @@ def test_no_flipped_bit_loads_as_other_values(folder):
         except elf.CheckpointError:
             refused += 1
         else:
-            assert elf._base.codec.dumps(loaded) == elf._base.codec.dumps(expected), f"byte {place}"
+            assert codec.dumps(loaded) == codec.dumps(expected), f"byte {place}"
     assert refused > 100
 
 

@@ -149,7 +149,7 @@ def test_one_member_saves_and_another_takes_over_if_it_dies(cluster, tmp_path):
 
 
 def flip_a_bit(actor, trainer):
-    trainer._replica.model[2].weight.detach().view(torch.int64)[0, 3] ^= 1
+    trainer._training.model[2].weight.detach().view(torch.int64)[0, 3] ^= 1
 
 
 def test_drift_by_one_bit_is_named_and_repaired_from_the_oldest(any_cluster):

@@ -9,7 +9,7 @@ import torch
 
 import elf
 from support.batches import member, next_batch
-from support.harness import DEADLINE, await_go, freeze, kill, leave, pause, wait_until
+from support.harness import DEADLINE, await_go, freeze, is_evicted, kill, leave, pause, wait_until
 
 
 def execute(variable, values, device):
@@ -150,7 +150,7 @@ def test_a_joiner_whose_first_batch_is_lost_joins_again(cluster):
 
 def freeze_until_evicted(actor, worker):
     freeze(actor, worker)
-    wait_until(lambda: worker._session.evicted, "the news")
+    wait_until(lambda: is_evicted(worker), "the news")
 
 
 def test_a_frozen_worker_is_evicted_and_comes_back_without_state(make_cluster):
@@ -170,7 +170,7 @@ def leave_from_a_thread(actor, worker):
 
 def leave_from_a_signal_handler(actor, worker):
     signal.signal(signal.SIGUSR1, lambda *_: worker.leave())
-    with worker._session._current.lock:  # a signal may come at the worst moment
+    with worker._session._membership._lock:  # a signal may come at the worst moment
         os.kill(os.getpid(), signal.SIGUSR1)
     await_go(actor, worker)
 

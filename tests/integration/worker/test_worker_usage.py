@@ -10,7 +10,7 @@ import torch
 
 import elf
 from elf._base.settings import resolve
-from elf._comm.group import Group, Wiring
+from elf._comm.group import Group, GroupCallbacks
 from elf_proto import elf_pb2 as pb
 from support.batches import next_batch
 
@@ -212,7 +212,7 @@ def test_a_groups_own_thread_can_ask_whether_it_is_freed():
     def on_built(group, failure):
         answer.set_result(group.freed())
 
-    group = Group(pb.Seat(generation=1, size=1), Wiring(resolve(), None, on_built, None))
+    group = Group(pb.Seat(generation=1, size=1), resolve(), None, GroupCallbacks(on_built, None))
     group.start(None, "127.0.0.1", 1)
     assert answer.result(60) is False
     group.abort("the test is over")

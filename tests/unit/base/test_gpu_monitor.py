@@ -12,7 +12,6 @@ import torch
 import elf
 from elf._base import gpu as _gpu
 from elf._base.gpu import GpuMonitor
-from elf._client import session as _session
 from elf_controller._cli import host
 from elf_controller._cli.operator import Operator
 from elf_proto import elf_pb2 as pb
@@ -207,7 +206,7 @@ def train(controller, name, stop, device="cpu", **options):
 @pytest.mark.parametrize("healthy", [1, 0])
 def test_a_worker_whose_gpu_fails_leaves_with_the_reason_and_saves_nothing(driver, monkeypatch, tmp_path, healthy):
     devices = iter([CUDA])  # the first worker gets the fake GPU, though all train on the CPU
-    monkeypatch.setattr(_session, "GpuMonitor", lambda device: GpuMonitor(next(devices, device)))
+    monkeypatch.setattr("elf._client.watchdog.GpuMonitor", lambda device: GpuMonitor(next(devices, device)))
     stop = threading.Event()
     with elf.create_controller(lease=600) as controller, ThreadPoolExecutor() as pool:
         try:

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
+from elf._protocol.member import Position
 from elf_controller._core.blame import STRIKE_LIMIT
 from elf_controller._core.leases import PATIENCE_LEASES
 from elf_controller._core.record import CRASH_LIMIT, Stage
 from elf_proto import elf_pb2 as pb
-from simulation.logic import Position
 from support.scene import Scene
 
 UNREACHABLE = pb.Failure(cause=pb.Failure.UNREACHABLE, reason="no route")
@@ -27,7 +27,7 @@ def agreed_to_let_in(joiner, workers):
 def retired(leaver, workers):
     """The leaver has been switched out and has said so. The others have yet to start a batch without it."""
     s = Scene(workers)
-    s[leaver].leaving = "SIGTERM"
+    s[leaver].leave("SIGTERM")
     s.talk()
     s.train(workers)
     assert s[leaver].switch()
@@ -100,7 +100,7 @@ class TestRecovery:
 
     def test_stale_holder_a_leaver_that_has_fallen_behind_cannot_carry_the_job_on(self):
         s = Scene("AB")
-        s["A"].leaving = "SIGTERM"
+        s["A"].leave("SIGTERM")
         s.talk()
         s.train("AB")
         s.train("B")
@@ -124,7 +124,7 @@ class TestRecovery:
         s.talk()
         s.train("A")
         assert not s["A"].switch()
-        assert [seat.generation for seat in s["A"].seats()] == [s.record.verdict.number]
+        assert [seat.generation for seat in s["A"].wanted_groups()] == [s.record.verdict.number]
 
     def test_the_reason_is_the_cause_and_not_the_first_symptom(self):
         s = Scene("AB")
@@ -195,7 +195,7 @@ class TestJoinAndLeave:
     @pytest.mark.parametrize("fault", ["fail", "crash"])
     def test_a_leaver_that_no_group_needs_any_more_disturbs_no_one(self, fault):
         s = Scene("AB")
-        s["A"].leaving = "SIGTERM"
+        s["A"].leave("SIGTERM")
         s.talk()
         s.count("B", s.vote("AB"))
         s.train("B")
@@ -208,7 +208,7 @@ class TestJoinAndLeave:
     def test_the_last_holder_hands_over_before_it_leaves(self):
         s = Scene("A")
         s.arrive("J")
-        s["A"].leaving = "SIGTERM"
+        s["A"].leave("SIGTERM")
         s.talk()
         s.train("A")
         s.train("AJ")
@@ -222,7 +222,7 @@ class TestJoinAndLeave:
     def test_when_all_leave_they_are_told_to_disband(self):
         s = Scene("ABC")
         for worker in "ABC":
-            s[worker].leaving = "SIGTERM"
+            s[worker].leave("SIGTERM")
         s.talk()
         assert all(s[worker].disband for worker in "ABC")
         assert s.job.proposal is s.record.go is None
@@ -266,7 +266,7 @@ class TestJoinAndLeave:
 
     def test_a_leave_whose_builds_fail_is_retried_at_a_limited_rate(self):
         s = Scene("AB")
-        s["B"].leaving = "SIGTERM"
+        s["B"].leave("SIGTERM")
         s.report("B")
         s.build("A", pb.Failure(cause=pb.Failure.OWN, reason="out of memory"))
         s.report("A")
@@ -347,7 +347,7 @@ class TestFinish:
 
     def test_leaver_never_leads_the_finish_overrides_a_leave(self):
         s = Scene("AB")
-        s["A"].leaving = "SIGTERM"
+        s["A"].leave("SIGTERM")
         s.talk()
         s["A"].end()
         s.crash("B")
@@ -388,7 +388,7 @@ class TestFinish:
         s.talk()
         s.arrive("B", **hello)
         assert s.dismissal("B") == outcome
-        assert outcome or (s["B"].founding.kind, s.record.total_steps) == (pb.Verdict.RESUME, 5)
+        assert outcome or (s["B"].bootstrap.kind, s.record.total_steps) == (pb.Verdict.RESUME, 5)
 
 
 class TestSilence:
@@ -418,7 +418,7 @@ class TestSilence:
         assert s.roster() == "A"
         s.wait(1)
         s.talk("AJ")
-        assert (s.dismissal("A"), s["J"].founding.kind) == ("EVICTED", pb.Verdict.RESUME)
+        assert (s.dismissal("A"), s["J"].bootstrap.kind) == ("EVICTED", pb.Verdict.RESUME)
 
     def test_for_closed_connections_one_lease_is_enough(self):
         s = Scene("AB")
@@ -523,7 +523,7 @@ class TestResume:
         s.arrive("B", can_resume=True, total_steps=10)
         s.talk()
         assert s.record.step == 2  # B has not loaded anything yet
-        s["B"].found(Position(step=1, shard=1))
+        s["B"].on_bootstrapped(Position(step=1, shard=1))
         s.talk()
         assert (s.record.step, s.record.shard, s["B"].verdict.kind) == (1, 1, pb.Verdict.RESUME)
 
@@ -533,7 +533,7 @@ class TestResume:
         assert s.dismissal("B") == "FAILED"
         assert "no worker has the state of step 2" in s["B"].dismissal.reason
         s.arrive("C", can_resume=True)
-        assert s["C"].founding.kind == pb.Verdict.RESUME
+        assert s["C"].bootstrap.kind == pb.Verdict.RESUME
 
     def test_a_founder_that_finds_no_checkpoint_fails_the_job(self):
         s = self.interrupted()
@@ -558,7 +558,7 @@ class TestResume:
     def test_crashes_that_get_no_further_stop_the_job(self):
         s = Scene("A")
         for dying, fresh in zip("ABC"[:CRASH_LIMIT], "BCD", strict=True):
-            s[dying].found(Position(step=1, shard=1))
+            s[dying].on_bootstrapped(Position(step=1, shard=1))
             s.quit(dying, pb.Failure.EXCEPTION, "ValueError: a bad sample")
             s.arrive(fresh, can_resume=True)
         assert s.dismissal("D") == "FAILED"
@@ -585,7 +585,7 @@ class TestLostFile:
         assert s.dismissal("A") == s.dismissal("B") == "EVICTED"
         self.back(s, "a", 1, initial_workers=3)  # and does not wait for a third that is long gone
         self.back(s, "b", 1, initial_workers=3)
-        assert (s["a"].founding.kind, s.happened("interruption")) == (pb.Verdict.RESUME, [])
+        assert (s["a"].bootstrap.kind, s.happened("interruption")) == (pb.Verdict.RESUME, [])
         assert s.job.proposal.members == ("a", "b")
 
     def test_newcomers_that_began_afresh_give_way_to_the_jobs_own_workers(self):
@@ -594,7 +594,7 @@ class TestLostFile:
         s.arrive("N")
         self.back(s, "a", 7)
         s.talk()
-        assert (s.dismissal("N"), s.roster(), s["a"].founding.kind) == ("EVICTED", "a", pb.Verdict.RESUME)
+        assert (s.dismissal("N"), s.roster(), s["a"].bootstrap.kind) == ("EVICTED", "a", pb.Verdict.RESUME)
 
     def test_a_build_from_before_is_not_taken_for_one_of_the_same_number(self):
         s = Scene("A")
@@ -634,7 +634,7 @@ def test_the_work_for_each_worker_does_not_grow_with_their_number():
         assert s.record.stage is Stage.INTERRUPTED
         s = Scene(members)
         for member in members:
-            s[member].leaving = "SIGTERM"
+            s[member].leave("SIGTERM")
         s.talk()
         s.wait(1)
 

@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from torch import nn
 
 import elf
-from elf._data.shares import Shares
+from elf._data.shares import LoadBalancer
 from support.regression import assert_finished, build, dataset
 
 
 def members(size, micro_batch_size=None, balance=True):
-    return [Shares(rank, size, micro_batch_size, balance=balance) for rank in range(size)]
+    return [LoadBalancer(rank, size, micro_batch_size, balance=balance) for rank in range(size)]
 
 
 def samples(everyone, batch_size):
-    return [sum(map(len, shares.of(batch_size).parts)) for shares in everyone]
+    return [sum(map(len, shares.share(batch_size).parts)) for shares in everyone]
 
 
 def run(everyone, seconds_a_sample, batch_size, steps=10):
@@ -27,9 +27,9 @@ def run(everyone, seconds_a_sample, batch_size, steps=10):
     changes = 0
     for _ in range(steps):
         for shares, count, seconds in zip(everyone, samples(everyone, batch_size), seconds_a_sample, strict=True):
-            shares.measured(count * seconds)
+            shares.record(count * seconds)
         paces = [shares.pace() for shares in everyone]
-        (changed,) = {shares.compare(paces, batch_size) for shares in everyone}
+        (changed,) = {shares.rebalance(paces, batch_size) for shares in everyone}
         changes += changed
     return changes
 
@@ -45,7 +45,7 @@ def test_whatever_the_speeds_the_parts_cover_a_batch_once_and_in_order(seconds, 
     everyone = members(len(seconds), micro)
     run(everyone, seconds, batch_size, steps=20)
     for size in (batch_size, last_size):
-        shares = [each.of(size) for each in everyone]
+        shares = [each.share(size) for each in everyone]
         parts = [part for share in shares for part in share.parts]
         assert list(itertools.chain(*parts)) == list(range(size))
         assert all(

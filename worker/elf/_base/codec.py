@@ -1,4 +1,8 @@
-"""Plain values and tensors, to and from a JSON skeleton and a flat list of tensors. Decoding runs no code."""
+"""Plain values and tensors, to and from a JSON skeleton and a flat list of tensors. Decoding runs no code.
+
+This is the layout of checkpoint format 1, so it cannot follow torch's pytree, whose specs may change with torch and
+leave out sets, arrays and a state_dict's metadata.
+"""
 
 import json
 import struct
@@ -9,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from elf._base.tensors import as_bytes, dense, dtype_name, is_plain
 from elf_proto._errors import UsageError
 
 Path = tuple[Any, ...]
@@ -46,8 +51,8 @@ def allocate(
 ) -> list[torch.Tensor]:
     """Room for a skeleton's tensors. One in `reuse`, under the same path and with the same layout, stands in."""
     tensors = []
-    for path, dtype_name, shape, strides, on_gpu in json.loads(skeleton)["tensors"]:
-        dtype, own = _dtype(dtype_name), (reuse or {}).get(path)
+    for path, name, shape, strides, on_gpu in json.loads(skeleton)["tensors"]:
+        dtype, own = _dtype(name), (reuse or {}).get(path)
         if own is None or (own.dtype, list(own.shape), list(own.stride())) != (dtype, shape, strides):
             own = torch.empty_strided(shape, strides, dtype=dtype, device=device if on_gpu else "cpu")
         tensors.append(own)
@@ -73,7 +78,7 @@ def fill(encoded: Encoded, device: torch.device, reuse: Mapping[str, torch.Tenso
 
 def dumps(value: Any, name: str = "the value") -> bytes:
     skeleton, tensors = encode(value, name)
-    return b"".join([_LENGTH.pack(len(skeleton)), skeleton, *(raw(t).cpu().numpy().tobytes() for t in tensors)])
+    return b"".join([_LENGTH.pack(len(skeleton)), skeleton, *(as_bytes(t).cpu().numpy().tobytes() for t in tensors)])
 
 
 def loads(data: bytes, device: torch.device) -> Any:
@@ -81,32 +86,9 @@ def loads(data: bytes, device: torch.device) -> Any:
     skeleton = data[_LENGTH.size : start]
     tensors = allocate(skeleton, device)
     for tensor in tensors:
-        raw(tensor).copy_(torch.from_numpy(np.frombuffer(data, np.uint8, tensor.nbytes, start).copy()))
+        as_bytes(tensor).copy_(torch.from_numpy(np.frombuffer(data, np.uint8, tensor.nbytes, start).copy()))
         start += tensor.nbytes
     return decode(Encoded(skeleton, tensors))
-
-
-def raw(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory of a dense tensor, as bytes."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is elements in memory, with a shape and strides, and nothing more."""
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
-
-
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` itself if its elements fill one stretch of memory in some order, else a copy of which that holds."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.is_contiguous():
-        return tensor
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor if tensor.permute(order).is_contiguous() else tensor.contiguous()
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -153,7 +135,7 @@ class _Encoder:
         if isinstance(value, complex):
             return {"complex": [value.real, value.imag]}
         if isinstance(value, torch.dtype):
-            return {"dtype": type_name(value)}
+            return {"dtype": dtype_name(value)}
         if isinstance(value, torch.device):
             return {"device": str(value)}
         where = self._name + "".join(f"[{key!r}]" for key in path)
@@ -168,7 +150,7 @@ class _Encoder:
         if identity not in self._seen:
             self._seen[identity] = len(self.tensors)
             self.tensors.append(tensor)
-            self.specs.append([repr(path), type_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.is_cuda])
+            self.specs.append([repr(path), dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.is_cuda])
         return self._seen[identity]
 
 

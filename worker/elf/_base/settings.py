@@ -20,6 +20,10 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
+def optional_whole_number(name: str, value: object) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
 def seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}")

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT as requests to leave."""
+"""Requests to leave, by SIGTERM, SIGINT or a call, and what the training loop raises because of them."""
 
 import signal
 import threading
@@ -10,14 +10,14 @@ EXIT_TERMINATED = 143
 EXIT_REMOVED = 75
 
 
-class Signals:
-    """Python lets only the main thread handle signals. On any other this does nothing."""
+class LeaveHandler:
+    """Passes each request on to `leave`. Python lets only the main thread handle signals, so no other installs any."""
 
     def __init__(self, leave: Callable[[str], None]) -> None:
-        self.received: signal.Signals | None = None
-        self.deferring = False  # whether there is a job to leave; if not, a signal takes effect at once
-        self.interruptible = False  # whether the training thread is somewhere that it can be thrown out of
         self._leave = leave
+        self._received: signal.Signals | None = None
+        self._voluntary = False
+        self._deferring = self._interruptible = False
         self._overdue = self._interrupted = False
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -30,16 +30,32 @@ class Signals:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def exit(self) -> BaseException:
-        """What a worker that was told to leave raises."""
-        if self.received == signal.SIGINT:
-            return KeyboardInterrupt()
-        return SystemExit(EXIT_TERMINATED if self.received else EXIT_REMOVED)
+    def defer_signals(self, deferring: bool) -> None:
+        """While there is a job to leave or a checkpoint to write. At other times a signal takes effect at once."""
+        self._deferring = deferring
 
-    def hurry(self) -> None:
+    def allow_interrupts(self, allowed: bool) -> None:
+        """While the training thread is somewhere that it can be thrown out of."""
+        self._interruptible = allowed and not self._voluntary
+
+    def leave_voluntarily(self) -> None:
+        self._voluntary = True
+        self._leave("it called leave()")
+
+    @property
+    def ends_quietly(self) -> bool:
+        """Whether the loop of a worker that has left just ends. If not, it raises `exception()`."""
+        return self._voluntary and not self._received
+
+    def exception(self) -> BaseException:
+        if self._received == signal.SIGINT:
+            return KeyboardInterrupt()
+        return SystemExit(EXIT_TERMINATED if self._received else EXIT_REMOVED)
+
+    def interrupt(self) -> None:
         """From another thread: the time to leave is up, even if the training thread is in a long computation."""
         main = threading.main_thread().ident
-        if self._previous and self.interruptible and main:
+        if self._previous and self._interruptible and main:
             self._overdue = True
             signal.pthread_kill(main, signal.SIGTERM)
 
@@ -50,8 +66,8 @@ class Signals:
             self._interrupted = True
         overdue, self._overdue = self._overdue, False
         if not overdue:
-            self.received = self.received or signal.Signals(number)
-            self._leave(f"it got {self.received.name}")
-        if self.interruptible if overdue else not self.deferring:
-            self.interruptible = False  # or the next would cut short the checkpoint that it now writes
-            raise self.exit()
+            self._received = self._received or signal.Signals(number)
+            self._leave(f"it got {self._received.name}")
+        if self._interruptible if overdue else not self._deferring:
+            self._interruptible = False  # or the next would cut short the checkpoint that it now writes
+            raise self.exception()

@@ -1,153 +1,243 @@
-"""One join, from hello to dismissal: the shell that gives a `Member` its stream, its groups and its waits."""
+"""One join, from hello to dismissal: the shell that gives a `Member` its lock, its stream, its groups and its waits."""
 
+import struct
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from elf._base.settings import Settings
-from elf._client.stream import KeyStore, Link, own_address
-from elf._client.telemetry import Meter
-from elf._comm.group import BUILD_SECONDS, Group, Wiring
-from elf._protocol.member import Member
-from elf.testing import FaultPlan
+from elf._client.groups import GroupPool
+from elf._client.participant import Round
+from elf._client.rendezvous import own_address
+from elf._client.stream import ControllerStream, StreamCallbacks
+from elf._client.telemetry import Telemetry
+from elf._comm.faults import FaultPlan
+from elf._comm.group import BUILD_SECONDS, Group, GroupCallbacks
+from elf._protocol.member import Member, Position
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
-from elf_proto._errors import ControllerError, ElfError, UsageError
+from elf_proto._errors import CollectiveError, ControllerError, ElfError
+from elf_proto._log import get_logger
 
 _WAKE_SECONDS = 0.1
 _FAREWELL_SECONDS = 2.0
+_FIRST_HEARTBEAT_SECONDS = 0.1
+_OPENING = struct.Struct("<3Q")  # the count of ballots, and the position, at which a generation begins
 
 
 class Membership:
-    """Hold `lock` to touch `member`, and call `sync` after changing it."""
+    """Others may read `member`. Only this class changes it: under `_lock`, and then it calls `_sync`."""
 
     def __init__(
-        self, client: Client, hello: pb.Hello, settings: Settings, meter: Meter, faults: FaultPlan | None
+        self, client: Client, hello: pb.Hello, settings: Settings, telemetry: Telemetry, faults: FaultPlan | None
     ) -> None:
         self.member = Member()
-        self.lock = threading.Condition()
-        self.incarnation = ""
-        self.has_quit = False
-        self.groups: dict[int, Group] = {}
-        self._dropped: list[Group] = []
-        self._client, self._settings, self._meter = client, settings, meter
-        self._wiring = Wiring(settings, faults, self._on_built, self._on_failure)
-        self._host = ""
-        self._lease = 0.0
+        self._client, self._settings, self._telemetry = client, settings, telemetry
+        self._log = get_logger(worker=settings.name)
+        self._lock = threading.Condition()
+        self._groups = GroupPool(client, settings, faults, GroupCallbacks(self._on_built, self._on_failure))
+        self._opened = 0  # the newest generation that the training thread has used
         self._waiting = False
-        with self.lock:
-            self.link = Link(client, hello, self._report, self._on_orders, self._on_loss)
+        callbacks = StreamCallbacks(self._report, self._heartbeat_seconds, self._on_orders, self._on_disconnect)
+        with self._lock:
+            self._stream = ControllerStream(client, hello, callbacks)
 
     def connect(self, timeout: float, give_up: Callable[[], bool]) -> None:
         """Waits for the controller's first answer."""
-        deadline, link = time.monotonic() + timeout, self.link
-        with self.lock:
-            while not (self._lease or give_up()):
-                if link.turned_down or time.monotonic() > deadline:
-                    raise link.error
-                self.lock.wait(_WAKE_SECONDS)
-        if self._lease:
-            try:
-                host = own_address(self._client, self._settings.host)
-            except OSError as error:
-                name = self._settings.host or self._client.address.host
-                raise UsageError(f"cannot find this worker's address from {name!r}: {error}") from None
-            with self.lock:
-                self._host = host
-                self.sync()
+        deadline = time.monotonic() + timeout
+        with self._lock:
+            while not (self.member.lease or give_up()):
+                if self._stream.rejected or time.monotonic() > deadline:
+                    raise self._stream.error
+                self._lock.wait(_WAKE_SECONDS)
+        if self.member.lease:
+            host = own_address(self._client, self._settings.host)
+            with self._lock:
+                self._groups.listen_on(host)
+                self._sync()
 
-    def wait(self, done: Callable[[], bool]) -> None:
-        """With the lock held: waits for something that takes the controller."""
-        began, settings = time.monotonic(), self._settings
-        self._waiting = True
-        try:
-            while not done():
-                now, down_since = time.monotonic(), self.link.down_since
-                if down_since and now - max(began, down_since) > settings.controller_timeout:
-                    raise ControllerError(f"gave up after {settings.controller_timeout:g} s: {self.link.error}")
-                if now - began > settings.join_timeout:
-                    raise ElfError(f"the job had no place for this worker after {settings.join_timeout:g} s")
-                self.lock.wait(_WAKE_SECONDS)
-        finally:
-            self._waiting = False
+    # Rounds, on the training thread
 
-    def sync(self) -> None:
-        """Makes the groups match the member, and tells the training thread and the controller."""
-        if self.member.phase != pb.Status.RUNNING:  # that it runs can wait for the next heartbeat
-            self.link.nudge()
-        seats = {seat.generation: seat for seat in self.member.seats()}
-        for generation in self.groups.keys() - seats.keys():
-            self._dropped = [group for group in self._dropped if not group.freed()] + [self.groups.pop(generation)]
-            self._dropped[-1].abort(self._why_dropped())
-        for generation in seats.keys() - self.groups.keys() if self._host else ():
-            group = self.groups[generation] = Group(seats[generation], self._wiring)
-            rendezvous = pb.Rendezvous(job=self._settings.job, incarnation=self.incarnation, generation=generation)
-            # A little over the lease, so that a host that is cut off from everyone is the controller's to judge.
-            group.start(KeyStore(self._client, rendezvous, BUILD_SECONDS), self._host, self._lease + 1)
-        self.lock.notify_all()
-
-    def _why_dropped(self) -> str:
+    def await_group(self, *, training: bool) -> Group | None:
+        """The group of the generation to work in, once it is built. None if there will be none."""
         member = self.member
-        for source in (member.dismissal, member.failure, member.verdict):
-            if source and source.reason:
-                return source.reason
-        return "its generation is over"
 
-    def fail_builds(self, failure: pb.Failure, older_than: float = 0) -> None:
-        with self.lock:
-            for group in list(self.groups.values()):
-                if not group.ready and time.monotonic() - group.created >= older_than:
-                    self._on_built(group, failure)
+        def group() -> Group | None:
+            found = self._groups.get(member.assignment.generation)
+            return found if found and found.ready and member.phase == pb.Status.RUNNING else None
+
+        def gone() -> bool:
+            if member.phase == pb.Status.RETIRED:
+                return False
+            nothing_to_hand_over = member.disband or not member.assignment.generation
+            return bool(member.outcome or (training and member.leaving and nothing_to_hand_over))
+
+        with self._lock:
+            if member.phase == pb.Status.ARRIVED or (training and member.switch()):
+                member.request_rank()
+                self._sync()
+            self._wait(lambda: gone() or group() is not None)
+            return None if gone() else group()
+
+    def bootstrapped(self, position: Position) -> None:
+        with self._lock:
+            self.member.on_bootstrapped(position)
+
+    def open_generation(self, group: Group) -> bool:
+        """At a generation's first use, joiners learn from rank 0 where it begins. True if that has just happened."""
+        if group.generation == self._opened:
+            return False
+        member, joiners = self.member, group.size - group.holders
+        if joiners:
+            # A joiner is here before the others have finished their step, and rank 0 may have been loading.
+            timeout = None if member.holder else self._settings.join_timeout
+            opening = group.exchange("a new generation", _OPENING.pack(member.ballots, *member.position), timeout)
+            ballots, step, shard = _OPENING.unpack(opening[0])
+            with self._lock:
+                member.catch_up(ballots, Position(step, shard))
+        self._opened, verdict = group.generation, member.verdict
+        if verdict and verdict.seat.generation == group.generation:
+            reason = verdict.reason
+        else:
+            reason = f"{joiners} joined" if joiners else "a member left"
+        where = {"rank": group.rank, "workers": group.size, "step": member.position.step}
+        self._log.info("new generation", reason=reason, generation=group.generation, **where)
+        return bool(joiners)
+
+    def begin(self, group: Group) -> Round | None:
+        """None if that group's generation is over already."""
+        member = self.member
+        with self._lock:
+            if member.runs(group.generation):
+                return Round(group, group.rank, group.size, member.position, member.ballots, member.has_joiners)
+        return None
+
+    def commit(self, round_: Round, position: Position, timeout: float | None) -> bool | None:
+        """Holds the ballot, and says whether the round is committed. None if this member will never learn that."""
+        member, group = self.member, round_.group
+        with self._lock:
+            go = member.vote(position) if member.runs(group.generation) else None
+        votes = None
+        if go is not None:
+            with suppress(CollectiveError):
+                votes = group.exchange("the end of the batch", b"%d" % go, timeout)
+        with self._lock:
+            if votes:
+                settled = member.settled
+                member.on_ballot(group.generation, [int(vote) for vote in votes])
+                if not settled or not round_.position.step:  # after a first step, fresh weights will no longer do
+                    self._stream.report_now()
+            if member.ballots == round_.ballots:
+                self._wait(lambda: member.phase != pb.Status.HELD)
+            if member.ballots > round_.ballots:
+                return True
+            return None if member.phase == pb.Status.GONE and (member.holder or member.undecided) else False
+
+    def explain(self, group: Group, timeout: float) -> str:
+        """Why `group` failed. What a worker sees is often only a symptom, so this waits a little for the verdict."""
+        member = self.member
+        with self._lock:
+            if member.failure is None or member.failure.cause == pb.Failure.PEER:
+                self._lock.wait_for(lambda: member.phase != pb.Status.HELD, timeout)
+                if member.verdict and member.verdict.seat.generation > group.generation:
+                    return member.verdict.reason
+        return group.error or ""
+
+    # Endings
+
+    def leave(self, reason: str) -> None:
+        """Takes no lock, so that it is safe in a signal handler."""
+        self.member.leave(reason)
+        self._stream.report_now()
+
+    def finish(self) -> None:
+        member = self.member
+        with self._lock:
+            if not member.assignment.generation:
+                member.quit()
+            member.end()
+            self._sync()
+            self._wait(lambda: member.outcome is not None)
 
     def quit(self, failure: pb.Failure | None = None) -> None:
-        with self.lock:
-            self.has_quit |= not self.member.over
+        with self._lock:
             self.member.quit(failure)
-            self.sync()
+            self._sync()
 
     def close(self, patience: float) -> None:
         """Says farewell, and gives the groups `patience` seconds to be freed."""
         self.quit()
-        member = self.member
-        with self.lock:
-            self.lock.wait_for(lambda: member.finished or member.dismissal or self.link.down_since, _FAREWELL_SECONDS)
-        self.link.close()
-        deadline = time.monotonic() + patience
-        for group in self._dropped:
-            group.freed(max(0, deadline - time.monotonic()))
+        member, stream = self.member, self._stream
+        with self._lock:
+            self._lock.wait_for(lambda: member.finished or member.dismissal or stream.down_since, _FAREWELL_SECONDS)
+        stream.close()
+        self._groups.wait_until_freed(patience)
 
-    # Called from the link's and the groups' threads
+    # With the lock held
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        """Waits for something that takes the controller."""
+        began, settings = time.monotonic(), self._settings
+        self._waiting = True
+        try:
+            while not done():
+                now, down_since = time.monotonic(), self._stream.down_since
+                if down_since and now - max(began, down_since) > settings.controller_timeout:
+                    raise ControllerError(f"gave up after {settings.controller_timeout:g} s: {self._stream.error}")
+                if now - began > settings.join_timeout:
+                    raise ElfError(f"the job had no place for this worker after {settings.join_timeout:g} s")
+                self._lock.wait(_WAKE_SECONDS)
+        finally:
+            self._waiting = False
+
+    def _sync(self) -> None:
+        """Makes the groups match the member, and tells the training thread and the controller."""
+        if self.member.phase != pb.Status.RUNNING:  # that it runs can wait for the next heartbeat
+            self._stream.report_now()
+        self._groups.match(self.member)
+        self._lock.notify_all()
+
+    def _fail_builds(self, failure: pb.Failure, older_than: float = 0) -> None:
+        for group in self._groups.under_construction(older_than):
+            self._on_built(group, failure)
+
+    # From the stream's, the groups' and the watchdog's threads
+
+    def expire_builds(self) -> None:
+        with self._lock:
+            stuck = pb.Failure(cause=pb.Failure.TIMEOUT, reason=f"no group was built in {BUILD_SECONDS:g} s")
+            self._fail_builds(stuck, older_than=BUILD_SECONDS)
 
     def _report(self) -> pb.Report:
-        with self.lock:
-            return pb.Report(status=self.member.status(), telemetry=self._meter.telemetry())
+        with self._lock:
+            return pb.Report(status=self.member.status(), telemetry=self._telemetry.snapshot())
+
+    def _heartbeat_seconds(self) -> float:
+        # Large jobs beat more slowly, to spare the controller.
+        return min(self.member.lease / 4, max(0.5, self.member.assignment.size / 400)) or _FIRST_HEARTBEAT_SECONDS
 
     def _on_orders(self, orders: pb.Orders) -> None:
-        with self.lock:
-            self._lease = orders.lease_seconds
-            if not orders.HasField("dismissal"):  # which may come from a job that has taken this one's name
-                self.incarnation = orders.incarnation
-            group = self.groups.get(self.member.seat.generation)
-            self.member.obey(orders, busy=not (self._waiting or (group is not None and group.waiting)))
-            # Large jobs beat more slowly, to spare the controller.
-            self.link.heartbeat_seconds = min(self._lease / 4, max(0.5, self.member.seat.size / 400))
-            self.sync()
+        with self._lock:
+            group = self._groups.get(self.member.assignment.generation)
+            self.member.on_orders(orders, busy=not (self._waiting or (group is not None and group.waiting)))
+            self._sync()
 
-    def _on_loss(self) -> None:
-        # A controller that restarts has lost the keys of unfinished builds.
-        self.fail_builds(pb.Failure(reason="the controller was lost while a group was being built"))
-        with self.lock:
-            self.lock.notify_all()
+    def _on_disconnect(self) -> None:
+        with self._lock:
+            # A controller that restarts has lost the keys of unfinished builds.
+            self._fail_builds(pb.Failure(reason="the controller was lost while a group was being built"))
+            self._lock.notify_all()
 
     def _on_built(self, group: Group, failure: pb.Failure | None) -> None:
-        with self.lock:
-            if self.groups.get(group.generation) is group:
-                self.member.built(group.generation, failure)
-                if group.generation != self.member.seat.generation:  # a proposal, whose go waits for this
-                    self.link.nudge()
-                self.sync()
+        with self._lock:
+            if self._groups.get(group.generation) is group:
+                self.member.on_built(group.generation, failure)
+                if group.generation != self.member.assignment.generation:  # a proposal, whose go waits for this
+                    self._stream.report_now()
+                self._sync()
 
     def _on_failure(self, group: Group, failure: pb.Failure) -> None:
-        with self.lock:
-            self.member.fail(group.generation, failure)
-            self.sync()
+        with self._lock:
+            self.member.on_failure(group.generation, failure)
+            self._sync()

@@ -7,53 +7,61 @@ from elf_proto import elf_pb2 as pb
 _SMOOTHING = 0.1
 
 
-class Meter:
-    """The training thread writes plain numbers here; other threads read them."""
+class Telemetry:
+    """Plain numbers, so that any thread can record or read one without a lock."""
 
     def __init__(self) -> None:
-        self.samples = 0
-        self.batch_size = 0
-        self.loss: float | None = None
-        self.step_seconds = 0.0
-        self.compute_seconds = 0.0
-        self.checkpointed_at: float | None = None
-        self.gpu: pb.Gpu | None = None
+        self._samples = self._batch_size = 0
+        self._loss: float | None = None
+        self._step_seconds = self._compute_seconds = 0.0
+        self._checkpointed_at: float | None = None
+        self._gpu: pb.Gpu | None = None
         self._pause = (0.0, 0)
         self._last_commit: tuple[float, int] | None = None
 
     @property
     def samples_per_second(self) -> float:
-        return self.batch_size / self.step_seconds if self.step_seconds else 0.0
+        return self._batch_size / self._step_seconds if self._step_seconds else 0.0
 
-    def committed(self, generation: int) -> None:
+    def record_commit(self, generation: int) -> None:
         now = time.monotonic()
         if self._last_commit:
             then, generation_then = self._last_commit
             if generation == generation_then:
-                self.step_seconds = _smooth(self.step_seconds, now - then)
+                self._step_seconds = _smooth(self._step_seconds, now - then)
             else:
                 self._pause = (now - then, generation)
         self._last_commit = (now, generation)
 
-    def computed(self, seconds: float) -> None:
-        self.compute_seconds = _smooth(self.compute_seconds, seconds)
+    def record_step(self, *, samples_so_far: int, batch_size: int, compute_seconds: float) -> None:
+        self._samples, self._batch_size = samples_so_far, batch_size
+        self._compute_seconds = _smooth(self._compute_seconds, compute_seconds)
 
-    def rejoined(self) -> None:
+    def record_loss(self, loss: float) -> None:
+        self._loss = loss
+
+    def record_checkpoint(self) -> None:
+        self._checkpointed_at = time.monotonic()
+
+    def record_gpu(self, gpu: pb.Gpu | None) -> None:
+        self._gpu = gpu
+
+    def record_rejoin(self) -> None:
         """Its absence was no pause of the job's."""
         self._last_commit = None
 
-    def telemetry(self) -> pb.Telemetry:
+    def snapshot(self) -> pb.Telemetry:
         pause_seconds, pause_generation = self._pause
         return pb.Telemetry(
-            samples=self.samples,
+            samples=self._samples,
             samples_per_second=self.samples_per_second,
-            loss=self.loss,
-            step_seconds=self.step_seconds,
-            compute_seconds=self.compute_seconds,
+            loss=self._loss,
+            step_seconds=self._step_seconds,
+            compute_seconds=self._compute_seconds,
             pause_seconds=pause_seconds,
             pause_generation=pause_generation,
-            checkpoint_age_seconds=self.checkpointed_at and time.monotonic() - self.checkpointed_at,
-            gpu=self.gpu,
+            checkpoint_age_seconds=self._checkpointed_at and time.monotonic() - self._checkpointed_at,
+            gpu=self._gpu,
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from elf._base.codec import is_plain, raw, type_name
+from elf._base.tensors import as_bytes, dtype_name, is_plain
 from elf_proto._errors import UsageError
 
 Array: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
@@ -24,10 +24,10 @@ class Operand:
         self.dtype = _type_of(array)
         if isinstance(array, torch.Tensor):
             plain = array.detach().resolve_conj().resolve_neg().contiguous()
-            own, aliased = raw(plain), plain.data_ptr() == array.data_ptr()
+            own, aliased = as_bytes(plain), plain.data_ptr() == array.data_ptr()
         else:
             native = _plain(array)
-            own, aliased = raw(torch.from_numpy(native.reshape(-1).view(np.uint8))), native is array
+            own, aliased = as_bytes(torch.from_numpy(native.reshape(-1).view(np.uint8))), native is array
         self._aliased = aliased and own.device == device
         self.bytes = own.to(device)
 
@@ -54,7 +54,7 @@ def describe(array: Array) -> str:
     return f"{_type_of(array)}{list(array.shape)}"
 
 
-def fits_side_channel(tensor: torch.Tensor, members: int) -> bool:
+def fits_control_channel(tensor: torch.Tensor, members: int) -> bool:
     """Whether all members' tensors are better sent with the check before a collective than by the back end."""
     return tensor.is_cpu and 0 < tensor.nbytes * members <= _SMALL_BYTES
 
@@ -87,7 +87,7 @@ def assign(target: Array, source: Array) -> None:
 
 
 def _type_of(array: Array) -> str:
-    return type_name(array.dtype) if isinstance(array, torch.Tensor) else array.dtype.name
+    return dtype_name(array.dtype) if isinstance(array, torch.Tensor) else array.dtype.name
 
 
 def _plain(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -1,6 +1,6 @@
 """Broadcast and all-gather, on tensors and NumPy arrays.
 
-Each begins with an exchange on the side channel, so that calls that differ never reach the back end.
+Each begins with an exchange on the control channel, so that calls that differ never reach the back end.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import torch
 
 from elf._base import codec
 from elf._base.settings import whole_number
-from elf._comm.arrays import Array, Operand, assign, fits_side_channel
+from elf._comm.arrays import Array, Operand, assign, fits_control_channel
 from elf._comm.group import Group
 from elf._comm.transfer import broadcast_encoded
 from elf_proto._errors import UsageError
@@ -32,7 +32,7 @@ def broadcast(group: Group, x: Any, root: int, label: str = "") -> Any:
         encoded = codec.encode(x)
     # An array's type and shape, or the root's skeleton, which alone begins with a brace.
     offer = str(operand).encode() if operand else encoded.skeleton if encoded else b""
-    if operand and is_root and fits_side_channel(operand.bytes, 1):
+    if operand and is_root and fits_control_channel(operand.bytes, 1):
         offer += b"\0" + operand.bytes.numpy().tobytes()
     messages = [message.partition(b"\0") for message in group.exchange(call, offer)]
     offers, small_array = [message[0] for message in messages], messages[root][2]
@@ -56,7 +56,7 @@ def _broadcast_unevenly(group: Group, x: Any, root: int, offers: list[bytes]) ->
     """Some members passed an array. That is fine if it is like the root's, and the others passed none."""
     kinds = ["a value" if offer.startswith(b"{") else offer.decode() for offer in offers]
     if any(kind and kind != kinds[root] for kind in kinds):
-        group.disagree([f"broadcast({kind or kinds[root]}, root={root})" for kind in kinds])
+        group.fail_mismatch([f"broadcast({kind or kinds[root]}, root={root})" for kind in kinds])
     encoded = codec.encode(x) if group.rank == root else None
     skeleton = group.exchange("broadcast", encoded.skeleton if encoded else b"")[root]
     value = codec.decode(broadcast_encoded(group, skeleton, encoded, root))
@@ -73,7 +73,7 @@ def allgather(group: Group, x: Array, out: Array | None) -> Array:
     whole = _destination(group, part, out, shape)
     if whole.shape != shape:
         raise UsageError(f"out is {whole}, but the result is {part.dtype}{list(shape)}")
-    is_small = fits_side_channel(part.bytes, group.size)
+    is_small = fits_control_channel(part.bytes, group.size)
     parts = group.exchange(f"allgather({part})", part.bytes.numpy().tobytes() if is_small else b"")
     if is_small:
         whole.bytes.numpy()[:] = np.frombuffer(b"".join(parts), np.uint8)
@@ -106,7 +106,7 @@ def allgather_v(group: Group, x: Array, out: Array | None, algorithm: str) -> tu
     if not any(fits):
         raise UsageError(f"out is {whole}, but the result is {part.dtype}{list(shape)}")
     if not all(fits):
-        group.disagree([f"{call} into {part.dtype}{list(shape) if each is None else each}" for each in outs])
+        group.fail_mismatch([f"{call} into {part.dtype}{list(shape) if each is None else each}" for each in outs])
     whole = whole or _destination(group, part, None, shape)
     segments = whole.bytes.split([count * part.row_bytes for count in counts])
     _place(segments[group.rank], part.bytes)

@@ -1,4 +1,4 @@
-"""The side channel of a group: an all-gather of short messages over plain TCP.
+"""The control channel of a group: an all-gather of short messages over plain TCP.
 
 Ballots and the checks before each collective go through it. Unlike a gloo collective it costs no hand-over between
 threads, takes log2(N) rounds (Bruck's algorithm), carries messages of any length, and can always be interrupted.
@@ -14,7 +14,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from elf._client.stream import KeyStore
+from torch._C._distributed_c10d import Store
 
 POLL_SECONDS = 0.05
 
@@ -34,7 +34,7 @@ class PeerLost(Exception):
         super().__init__(f"rank {rank} {what}{advice}")
 
 
-class Mesh:
+class ControlChannel:
     """`check` is called while waiting, and ends the wait by raising."""
 
     def __init__(self, rank: int, size: int, check: Callable[[], None]) -> None:
@@ -46,7 +46,7 @@ class Mesh:
         self._incoming: dict[int, socket.socket] = {}
         self._unread = [bytearray() for _ in self._distances]
 
-    def connect(self, store: KeyStore, host: str, patience: float) -> None:
+    def connect(self, store: Store, host: str, patience: float) -> None:
         """`patience` is how long a peer's host may stay silent. Its kernel answers even while its process is slow."""
         ticket = secrets.token_bytes(_TICKET_BYTES)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -54,15 +54,15 @@ class Mesh:
         listener = self._listener = socket.create_server((host, 0), family=family)
         store.set(f"mesh/{self._rank}", json.dumps([host, listener.getsockname()[1], ticket.hex()]))
         for round_, distance in enumerate(self._distances):
-            self._call(store, (self._rank - distance) % self._size, round_, patience)
+            self._dial(store, (self._rank - distance) % self._size, round_, patience)
         listener.settimeout(POLL_SECONDS)
         while len(self._incoming) < len(self._distances):
             self._check()
             with suppress(TimeoutError):
-                self._answer(listener.accept()[0], ticket, patience)
+                self._accept(listener.accept()[0], ticket, patience)
         listener.close()
 
-    def _call(self, store: KeyStore, peer: int, round_: int, patience: float) -> None:
+    def _dial(self, store: Store, peer: int, round_: int, patience: float) -> None:
         host, port, ticket = json.loads(store.get(f"mesh/{peer}"))
         try:
             self._outgoing.append(connection := socket.create_connection((host, port), patience))
@@ -72,7 +72,7 @@ class Mesh:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
 
-    def _answer(self, connection: socket.socket, ticket: bytes, patience: float) -> None:
+    def _accept(self, connection: socket.socket, ticket: bytes, patience: float) -> None:
         connection.settimeout(patience)
         greeting = b""
         with suppress(OSError):

@@ -10,18 +10,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions
+from torch._C._distributed_c10d import AllgatherOptions, Store
 
 from elf._base.settings import Settings
-from elf._client.stream import KeyStore
-from elf._comm.backends import Gloo, Nccl
-from elf._comm.control_channel import POLL_SECONDS, Mesh, PeerLost
-from elf.testing import FaultPlan
+from elf._comm.backends import Backend, build_backend
+from elf._comm.control_channel import POLL_SECONDS, ControlChannel, PeerLost
+from elf._comm.faults import FaultPlan, next_call_fails
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import CollectiveError, ElfError
 
@@ -31,47 +29,52 @@ _ABORT_SECONDS = 10.0
 _SCRIPTED = "a scripted failure"
 
 
-class Mismatch(CollectiveError):
+class CallMismatch(CollectiveError):
     """The members made different calls. All of them get this."""
 
 
-@dataclass(frozen=True)
-class Wiring:
-    """What all of a worker's groups have in common."""
-
-    settings: Settings
-    faults: FaultPlan | None
-    on_built: Callable[["Group", pb.Failure | None], None]
-    on_failure: Callable[["Group", pb.Failure], None]
+class GroupCallbacks(NamedTuple):
+    on_built: Callable[["Group", pb.Failure | None], None]  # from the group's thread, whether or not that worked
+    on_failure: Callable[["Group", pb.Failure], None]  # from whichever thread was using it
 
 
 class Group:
-    def __init__(self, seat: pb.Seat, wiring: Wiring) -> None:
-        self.generation, self.rank, self.size, self.holders = seat.generation, seat.rank, seat.size, seat.holders
-        self.name, self.device = wiring.settings.name, wiring.settings.device
+    """A process group and its control channel. Its attributes are for reading."""
+
+    def __init__(
+        self, assignment: pb.Seat, settings: Settings, faults: FaultPlan | None, callbacks: GroupCallbacks
+    ) -> None:
+        self.generation, self.rank = assignment.generation, assignment.rank
+        self.size, self.holders = assignment.size, assignment.holders
+        self.name, self.device = settings.name, settings.device
         self.created = time.monotonic()
         self.ready = False
         self.error: str | None = None
         self.waiting = False  # for its peers
-        self._wiring = wiring
+        self._settings, self._faults, self._callbacks = settings, faults, callbacks
         self._deadline = self.created + BUILD_SECONDS
-        self._mesh = Mesh(self.rank, self.size, self._check)
-        self._backend: Gloo | Nccl | None = None
-        self._in_use = threading.RLock()  # keeps the mesh's descriptors from being closed under a wait
+        self._channel = ControlChannel(self.rank, self.size, self._check)
+        self._backend: Backend | None = None
+        self._in_use = threading.RLock()  # keeps the channel's descriptors from being closed under a wait
         self._broken = threading.Event()
         self._thread: threading.Thread | None = None
 
-    # Its life
+    @property
+    def state_senders(self) -> dict[int, int]:
+        """For each joiner's rank, the holder that sends it the job's state."""
+        return {rank: rank % self.holders for rank in range(self.holders, self.size)}
 
-    def start(self, store: KeyStore, host: str, patience: float) -> None:
-        self._thread = threading.Thread(target=self._live, args=(store, host, patience), name="elf-group", daemon=True)
+    # From its build to its end
+
+    def start(self, store: Store, host: str, patience: float) -> None:
+        self._thread = threading.Thread(target=self._run, args=(store, host, patience), name="elf-group", daemon=True)
         self._thread.start()
 
     def abort(self, reason: str) -> None:
         """Returns at once. Waits on this group end, and its thread frees it."""
         self.error = self.error or reason
         if not self._broken.is_set():  # afterwards its thread closes the descriptors, whose numbers are then reused
-            self._mesh.interrupt()
+            self._channel.interrupt()
             self._broken.set()
 
     def freed(self, timeout: float = 0) -> bool:
@@ -79,7 +82,7 @@ class Group:
             self._thread.join(timeout)
         return not (self._thread and self._thread.is_alive())
 
-    def _live(self, store: KeyStore, host: str, patience: float) -> None:
+    def _run(self, store: Store, host: str, patience: float) -> None:
         failure = None
         try:
             if self.size > 1:
@@ -87,22 +90,19 @@ class Group:
         except Exception as error:
             failure = _diagnose(error)
         self.ready = not failure
-        self._wiring.on_built(self, failure)
+        self._callbacks.on_built(self, failure)
         self._broken.wait()
-        if self._backend:  # at once: with NCCL, putting this off until the training thread had let go ended in hangs
+        if self._backend:  # at once: on NCCL a later abort can hang the training thread's next forward pass
             self._backend.abort()
         with self._in_use:
-            self._mesh.close()
+            self._channel.close()
             backend, self._backend = self._backend, None
         del backend  # its destructor can block, so it runs on this thread and outside the lock
 
-    def _build(self, store: KeyStore, host: str, patience: float) -> None:
-        self._mesh.connect(store, host, patience)
-        self._mesh.allgather(b"")  # the back end's build cannot be interrupted, so enter it only with all present
-        if self.device.type == "cuda":
-            self._backend = Nccl(store, self.rank, self.size, self.device)
-        else:
-            self._backend = Gloo(store, self.rank, self.size, host, self._wiring.settings.step_timeout)
+    def _build(self, store: Store, host: str, patience: float) -> None:
+        self._channel.connect(store, host, patience)
+        self._channel.allgather(b"")  # the back end's build cannot be interrupted, so enter it only with all present
+        self._backend = build_backend(store, self.rank, self.size, host, self._settings)
 
     # Failures
 
@@ -112,13 +112,13 @@ class Group:
 
     def _report(self, failure: pb.Failure) -> str:
         if not self.error:
-            self._wiring.on_failure(self, failure)
+            self._callbacks.on_failure(self, failure)
             self.abort(failure.reason)
         return self.error or failure.reason
 
-    def scripted(self, operation: str) -> None:
+    def inject_fault(self, operation: str) -> None:
         """Fails if the fault plan says so."""
-        if self._wiring.faults and self._wiring.faults._fails(operation, self.rank):
+        if self._faults and next_call_fails(self._faults, operation, self.rank):
             with suppress(CollectiveError):
                 self._gather(_SCRIPTED, b"")  # wait for the peers, so that all lose the same batch
             self.fail(f"{_SCRIPTED} of {operation} on rank {self.rank}")
@@ -135,7 +135,7 @@ class Group:
         if self.error:
             raise CollectiveError(self.error)
         with self._in_use:
-            self._deadline = time.monotonic() + (timeout or self._wiring.settings.step_timeout)
+            self._deadline = time.monotonic() + (timeout or self._settings.step_timeout)
             self.waiting = True
             try:
                 self._check()
@@ -147,7 +147,7 @@ class Group:
             finally:
                 self.waiting = False
 
-    # Short messages
+    # Short messages, on the control channel
 
     def exchange(self, call: str, payload: bytes = b"", timeout: float | None = None) -> list[bytes]:
         """Every member's payload, in rank order, provided that all are making the same `call`."""
@@ -157,10 +157,10 @@ class Group:
             calls = [message.partition(b"\0")[0].decode() for message in messages]
             if _SCRIPTED in calls:
                 self.fail(f"{_SCRIPTED} on rank {calls.index(_SCRIPTED)}", pb.Failure.PEER)
-            self.disagree(calls)
+            self.fail_mismatch(calls)
         return [message[len(head) :] for message in messages]
 
-    def disagree(self, calls: Sequence[str]) -> NoReturn:
+    def fail_mismatch(self, calls: Sequence[str]) -> NoReturn:
         """Every member calls this with the same list, of what each rank asked for."""
         ranks = defaultdict(list)
         for rank, call in enumerate(calls):
@@ -172,13 +172,13 @@ class Group:
         self._report(
             pb.Failure(cause=pb.Failure.OWN if len(ranks[calls[self.rank]]) == 1 else pb.Failure.PEER, reason=reason)
         )
-        raise Mismatch(reason)
+        raise CallMismatch(reason)
 
     def _gather(self, call: str, payload: bytes, timeout: float | None = None) -> list[bytes]:
         messages = None
         try:
             with self._guard(timeout):
-                messages = self._mesh.allgather(call.encode() + b"\0" + payload)
+                messages = self._channel.allgather(call.encode() + b"\0" + payload)
         except CollectiveError:
             if messages is None:  # what did arrive is sound, even if the group broke just after
                 raise
@@ -190,7 +190,7 @@ class Group:
         with self._guard():
             assert self._backend
             options.timeout = self._backend.timeout
-            return getattr(self._backend.group, collective)(*tensors, options)
+            return getattr(self._backend.process_group, collective)(*tensors, options)
 
     def start_allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Any:
         options = dist.AllreduceOptions()
@@ -203,7 +203,7 @@ class Group:
             for work in works:
                 while not self._backend.poll(work):
                     self._check()
-                    self._mesh.probe()
+                    self._channel.probe()
 
     def allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         self.wait([self.start_allreduce(tensor, op)])
@@ -237,7 +237,7 @@ class Group:
                 thread.start()
                 while not wait([done], POLL_SECONDS).done:
                     self._check()
-                    self._mesh.probe()
+                    self._channel.probe()
                 done.result()
         except CollectiveError:
             if direction == "recv" and thread.is_alive():
@@ -260,7 +260,7 @@ class Group:
             backend = self._backend
             assert backend
             # All are posted first, so that the connection never idles between two.
-            for work in [getattr(backend.group, direction)([tensor], peer, 0) for tensor in tensors]:
+            for work in [getattr(backend.process_group, direction)([tensor], peer, 0) for tensor in tensors]:
                 while not backend.poll_transfer(work):
                     pass
             done.set_result(None)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from elf._comm.arrays import Array, Operand, assign, fits_side_channel
+from elf._comm.arrays import Array, Operand, assign, fits_control_channel
 from elf._comm.group import Group
 from elf_proto._errors import CollectiveError, UsageError
 
-Reducer: TypeAlias = Callable[[Any, Any], Any]
+ReduceFunction: TypeAlias = Callable[[Any, Any], Any]
 
 _NATIVE = {
     "sum": ReduceOp.SUM,
@@ -34,7 +34,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     "bor": np.bitwise_or,
     "bxor": np.bitwise_xor,
 }
-_BITWISE: dict[str, Reducer] = {"band": operator.iand, "bor": operator.ior, "bxor": operator.ixor}
+_BITWISE: dict[str, ReduceFunction] = {"band": operator.iand, "bor": operator.ior, "bxor": operator.ixor}
 _ON_BOOL = {"sum": "max", "prod": "min"}  # as in NumPy
 # Unsigned sums and products wrap round just as signed ones do.
 _SIGNED = {"uint16": "int16", "uint32": "int32", "uint64": "int64", "bool": "uint8"}
@@ -42,11 +42,11 @@ _AS_THEY_ARE = {"uint8", "int8", "int32", "int64", "float16", "bfloat16", "float
 _REAL_IN_NUMPY = {*_AS_THEY_ARE, *_SIGNED, "int16"} - {"bfloat16"}
 
 
-def allreduce(group: Group, x: Array, op: str | Reducer, label: str = "") -> None:
+def allreduce(group: Group, x: Array, op: str | ReduceFunction, label: str = "") -> None:
     operand = Operand(x, group.device, "the array", written=True)
     name = _operation(op, operand.dtype)
     call = f"allreduce({label}{operand}, {name})"
-    if name in _UFUNCS and operand.dtype in _REAL_IN_NUMPY and fits_side_channel(operand.bytes, group.size):
+    if name in _UFUNCS and operand.dtype in _REAL_IN_NUMPY and fits_control_channel(operand.bytes, group.size):
         _reduce_everywhere(group, call, operand, _UFUNCS[name])
         return
     # The back ends' min and max drop a NaN or keep it, depending on which rank has it.
@@ -67,7 +67,7 @@ def allreduce(group: Group, x: Array, op: str | Reducer, label: str = "") -> Non
     operand.write_back()
 
 
-def _operation(op: str | Reducer, dtype: str) -> str:
+def _operation(op: str | ReduceFunction, dtype: str) -> str:
     if callable(op):
         return "a function"
     if not isinstance(op, str) or op not in _NATIVE:
@@ -111,7 +111,7 @@ def _reduce_natively(group: Group, operand: Operand, op: str) -> None:
     tensor.copy_(wide ^ flip if flip else wide)
 
 
-def _elementwise(op: str, x: Array) -> Reducer:
+def _elementwise(op: str, x: Array) -> ReduceFunction:
     if isinstance(x, torch.Tensor):
         return lambda a, b: getattr(torch, _UFUNCS[op].__name__)(_widen(a), _widen(b))
     return _UFUNCS[op]
@@ -129,7 +129,7 @@ def _fold(group: Group, own: torch.Tensor, combine: Callable[[torch.Tensor], obj
     group.broadcast(own, group.size - 1)
 
 
-def _apply(group: Group, reducer: Reducer, operand: Operand, total: torch.Tensor) -> None:
+def _apply(group: Group, reducer: ReduceFunction, operand: Operand, total: torch.Tensor) -> None:
     own = operand.wrap(operand.bytes)
     try:
         result = reducer(operand.wrap(total), own)

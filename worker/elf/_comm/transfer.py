@@ -9,6 +9,7 @@ import torch
 
 from elf._base import codec
 from elf._base.codec import Encoded
+from elf._base.tensors import as_bytes
 from elf._comm.group import Group
 
 _SMALL_BYTES = 1 << 20  # tensors under this size are packed together; the rest go straight from where they are
@@ -37,17 +38,17 @@ def broadcast_encoded(group: Group, skeleton: bytes, encoded: Encoded | None, ro
     return Encoded(skeleton, tensors)
 
 
-def deliver(
+def send_value(
     group: Group,
-    donors: Mapping[int, int],
+    senders: Mapping[int, int],
     encode: Callable[[], Encoded],
     reuse: Callable[[], Mapping[str, torch.Tensor]] = dict,
 ) -> Encoded | None:
-    """Sends a value to each rank in `donors` from the rank that it maps to, and to no one else.
+    """Sends a value to each rank in `senders` from the rank that it maps to, and to no one else.
 
     Returns what this rank received, if it was one of them. That is written into `reuse()` where it fits.
     """
-    mine = [receiver for receiver, donor in donors.items() if donor == group.rank]
+    mine = [receiver for receiver, sender in senders.items() if sender == group.rank]
     encoded = encode() if mine else None
     sizes = group.exchange("a transfer of state", b"%d" % len(encoded.skeleton) if encoded else b"")
     if encoded:
@@ -55,13 +56,13 @@ def deliver(
         for receiver in mine:
             group.send([skeleton], receiver)
             _stream(encoded.tensors, group.device, partial(group.send, peer=receiver), sending=True)
-    if (donor := donors.get(group.rank)) is None:
+    if (sender := senders.get(group.rank)) is None:
         return None
-    skeleton = torch.empty(int(sizes[donor]), dtype=torch.uint8, device=group.device)
-    group.receive([skeleton], donor)
+    skeleton = torch.empty(int(sizes[sender]), dtype=torch.uint8, device=group.device)
+    group.receive([skeleton], sender)
     text = skeleton.cpu().numpy().tobytes()
     tensors = codec.allocate(text, group.device, reuse())
-    _stream(tensors, group.device, partial(group.receive, peer=donor), sending=False)
+    _stream(tensors, group.device, partial(group.receive, peer=sender), sending=False)
     return Encoded(text, tensors)
 
 
@@ -92,9 +93,9 @@ def _chunks(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     packed = 0
     for tensor in tensors:
         if tensor.nbytes >= _SMALL_BYTES:
-            yield from ([piece] for piece in codec.raw(tensor).split(_CHUNK_BYTES))
+            yield from ([piece] for piece in as_bytes(tensor).split(_CHUNK_BYTES))
         elif tensor.nbytes:
-            pack.append(codec.raw(tensor))
+            pack.append(as_bytes(tensor))
             packed += tensor.nbytes
             if packed >= _PACK_BYTES:
                 yield pack

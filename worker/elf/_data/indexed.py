@@ -1,36 +1,89 @@
-"""Gets a member its parts of each step, and tells the loader which will follow so that it can work ahead."""
+"""Batches from a map-style dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from elf._base.seeding import derive
+import torch
+
+from elf._base.seeding import derive_seed
 from elf._data.loader import Loader, Request
-from elf._data.schedule import Cursor, Plan
-from elf._data.shares import Shares
+from elf._data.schedule import BatchSchedule, Cursor, describe_split
+from elf._data.shares import LoadBalancer
+from elf._data.source import GlobalBatch
 
 
-class Feed:
-    def __init__(self, plan: Plan, loader: Loader) -> None:
-        self._plan, self._loader = plan, loader
+class IndexedSource:
+    """A `BatchSource`. It tells the loader which parts will follow, so that the loader can work ahead."""
 
-    def load(self, cursor: Cursor, shares: Shares, place: int, part: range) -> Any:
-        """`part` is at `place` in this member's share of the step."""
-        return self._loader.load(self._request(cursor, part), self._requests(cursor, shares, place + 1))
+    def __init__(
+        self, dataset: Any, schedule: BatchSchedule, device: torch.device, loader_options: Mapping[str, Any]
+    ) -> None:
+        self.total_steps, self.batch_size = schedule.total_steps, schedule.batch_size
+        self._dataset, self._schedule = dataset, schedule
+        self._loader = Loader(dataset, device, loader_options)
+        self._cursor = Cursor()
 
-    def preload(self, cursor: Cursor, shares: Shares) -> None:
-        """Loads this member's first part from that step on."""
-        if request := next(self._requests(cursor, shares, 0), None):
+    @property
+    def step(self) -> int:
+        return self._cursor.step
+
+    @property
+    def samples(self) -> int:
+        return self._cursor.samples
+
+    @property
+    def exhausted(self) -> bool:
+        return self._schedule.is_over(self._cursor)
+
+    def describe(self) -> dict[str, str]:
+        return self._schedule.describe() | describe_split(self._dataset)
+
+    def describe_live(self) -> dict[str, str]:
+        return self._schedule.describe_order()
+
+    def batch(self) -> GlobalBatch:
+        schedule, cursor = self._schedule, self._cursor
+        after = schedule.after(cursor)
+        size = after.samples - cursor.samples
+        return GlobalBatch(
+            step=cursor.step,
+            epoch=cursor.epoch,
+            size=size,
+            ends_epoch=after.epoch > cursor.epoch,
+            is_last=schedule.is_over(after),
+            indices=lambda: schedule.indices(cursor, range(size)),
+        )
+
+    def load(self, balancer: LoadBalancer, number: int, part: range) -> Any:
+        return self._loader.load(self._request(self._cursor, part), self._requests(self._cursor, balancer, number + 1))
+
+    def prefetch(self, balancer: LoadBalancer) -> None:
+        after = self._schedule.after(self._cursor)
+        if after.epoch == self._cursor.epoch and (request := next(self._requests(after, balancer, 0), None)):
             self._loader.preload(request)
 
-    def _request(self, cursor: Cursor, part: range) -> Request:
-        return Request(derive(self._plan.seed, "load", cursor.step, part.start), self._plan.indices(cursor, part))
+    def advance(self) -> None:
+        self._cursor = self._schedule.after(self._cursor)
 
-    def _requests(self, cursor: Cursor, shares: Shares, skip: int) -> Iterator[Request]:
+    def state_dict(self) -> dict[str, Any]:
+        return self._cursor._asdict()
+
+    def load_state_dict(self, values: Mapping[str, Any]) -> None:
+        self._cursor = Cursor(*(values[field] for field in Cursor._fields))
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def _request(self, cursor: Cursor, part: range) -> Request:
+        seed = derive_seed(self._schedule.seed, "load", cursor.step, part.start)
+        return Request(seed, self._schedule.indices(cursor, part))
+
+    def _requests(self, cursor: Cursor, balancer: LoadBalancer, skip: int) -> Iterator[Request]:
         """This member's parts from there to the job's end, if its share stays as it is."""
-        plan = self._plan
-        while not plan.is_over(cursor) and shares.of(plan.batch_size).parts:
-            parts = shares.of(plan.size(cursor)).parts
+        schedule = self._schedule
+        while not schedule.is_over(cursor) and balancer.share(schedule.batch_size).parts:
+            parts = balancer.share(schedule.size(cursor)).parts
             yield from (self._request(cursor, part) for part in parts[skip:])
             if not parts and cursor.offset == 0:
                 return  # a whole epoch is too small to give it any
-            cursor, skip = plan.after(cursor), 0
+            cursor, skip = schedule.after(cursor), 0

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._utils import ExceptionWrapper
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from elf._base.seeding import seed_generators
@@ -143,18 +144,26 @@ def _unchanged(part: Any) -> Any:
 
 
 def _to_device(part: Any, device: torch.device) -> Any:
-    if isinstance(part, torch.Tensor):
-        return part.to(device, non_blocking=True)
-    if callable(getattr(part, "to", None)):
-        return part.to(device)
-    if isinstance(part, Mapping):
-        moved = copy.copy(part) if isinstance(part, MutableMapping) else {}
-        moved.update({key: _to_device(value, device) for key, value in part.items()})
+    return tree_map(functools.partial(_move_leaf, device=device), part, is_leaf=_moves_itself)
+
+
+def _moves_itself(value: Any) -> bool:
+    return callable(getattr(value, "to", None))
+
+
+def _move_leaf(leaf: Any, device: torch.device) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.to(device, non_blocking=True)
+    if _moves_itself(leaf):
+        return leaf.to(device)
+    # The user's own container types, which pytree takes for leaves unless they are registered.
+    if isinstance(leaf, Mapping):
+        moved = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
+        moved.update(_to_device(dict(leaf), device))
         return moved
-    if isinstance(part, list | tuple):
-        items = [_to_device(item, device) for item in part]
-        return type(part)(*items) if hasattr(part, "_fields") else type(part)(items)
-    if dataclasses.is_dataclass(part) and not isinstance(part, type):
-        fields = [field.name for field in dataclasses.fields(part) if field.init]
-        return dataclasses.replace(part, **{name: _to_device(getattr(part, name), device) for name in fields})
-    return part
+    if isinstance(leaf, list | tuple):
+        return type(leaf)(_to_device(list(leaf), device))
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf) if field.init}
+        return dataclasses.replace(leaf, **_to_device(fields, device))
+    return leaf

@@ -1,4 +1,4 @@
-"""Which samples make up each step. This depends on the arguments of `steps()` alone, never on the members."""
+"""Which indices make up each step. This depends on the arguments of `steps()` alone, never on the members."""
 
 import functools
 import math
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from elf._base.seeding import derive
-from elf._base.settings import whole_number
+from elf._base.seeding import derive_seed
+from elf._base.settings import optional_whole_number, whole_number
 from elf._data.shuffle import Shuffle
 from elf_proto._errors import UsageError
 
@@ -27,13 +27,12 @@ class Cursor(NamedTuple):
     samples: int = 0  # in all earlier steps
 
 
-class Plan:
+class BatchSchedule:
     def __init__(
         self,
         length: int,
         *,
         batch_size: int,
-        micro_batch_size: int | None = None,
         epochs: int | None = None,
         max_steps: int | None = None,
         shuffle: bool = True,
@@ -42,9 +41,9 @@ class Plan:
         drop_last: bool = False,
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size)
-        self.micro_batch_size = _optional("micro_batch_size", micro_batch_size)
         self.seed = whole_number("seed", seed, least=0)
-        self._epochs, self._max_steps = _optional("epochs", epochs), _optional("max_steps", max_steps)
+        self._epochs = optional_whole_number("epochs", epochs)
+        self._max_steps = optional_whole_number("max_steps", max_steps)
         self._length, self._shuffle, self._order, self._drop_last = length, bool(shuffle), order, bool(drop_last)
         if order is not None and not callable(order):
             raise UsageError("order must be a function (epoch, generator) that returns that epoch's indices")
@@ -94,7 +93,7 @@ class Plan:
     def _make_order(self, epoch: int) -> Shuffle | range | memoryview:
         if self._order is None:
             return Shuffle(self._length, self.seed, epoch) if self._shuffle else range(self._length)
-        given = self._order(epoch, torch.Generator().manual_seed(derive(self.seed, "order", epoch)))
+        given = self._order(epoch, torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch)))
         if isinstance(given, torch.Tensor):
             given = given.cpu().numpy()
         indices = np.asarray(
@@ -118,7 +117,3 @@ def _fingerprint(indices: Any) -> str:
     if isinstance(indices, range):  # it may be too long to spell out
         return str(indices)
     return f"{zlib.crc32(np.ascontiguousarray(indices, np.int64).data):08x} by fingerprint"
-
-
-def _optional(name: str, value: int | None) -> int | None:
-    return None if value is None else whole_number(name, value)

@@ -19,41 +19,41 @@ class Share(NamedTuple):
     total: int
 
 
-def even_share(count: int, rank: int, size: int) -> range:
-    each, extra = divmod(count, size)
+def even_share(count: int, rank: int, world_size: int) -> range:
+    each, extra = divmod(count, world_size)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
 
 
-class Shares:
+class LoadBalancer:
     """One generation's division. Every member feeds it the same measurements, so all reach the same result."""
 
-    def __init__(self, rank: int, size: int, micro_batch_size: int | None, *, balance: bool) -> None:
-        self._rank, self._size, self._micro_batch_size = rank, size, micro_batch_size
-        self._balance = balance and size > 1
+    def __init__(self, rank: int, world_size: int, micro_batch_size: int | None, *, balance: bool) -> None:
+        self._rank, self._world_size, self._micro_batch_size = rank, world_size, micro_batch_size
+        self._balance = balance and world_size > 1
         self._bounds: list[float] | None = None  # running totals of the members' fractions
         self._edges: dict[int, list[int]] = {}  # the same in whole units, for each size of batch
         self._seconds: list[float] = []
         self._correct_next = False
 
-    def of(self, batch_size: int) -> Share:
+    def share(self, batch_size: int) -> Share:
         unit = self._micro_batch_size or 1
         units = -(-batch_size // unit)
         mine = self._units(units, self._rank)
         if self._micro_batch_size:
             return Share([range(i * unit, min(i * unit + unit, batch_size)) for i in mine], mine.start, units)
-        return Share([mine] if mine else [], self._rank, min(self._size, batch_size))
+        return Share([mine] if mine else [], self._rank, min(self._world_size, batch_size))
 
     def _units(self, count: int, rank: int) -> range:
-        if self._bounds is None or count < self._size:
-            return even_share(count, rank, self._size)
+        if self._bounds is None or count < self._world_size:
+            return even_share(count, rank, self._world_size)
         if count not in self._edges:
             edges = self._edges[count] = [0]
-            for left, bound in zip(reversed(range(self._size)), self._bounds, strict=True):
+            for left, bound in zip(reversed(range(self._world_size)), self._bounds, strict=True):
                 edges.append(min(max(round(bound * count), edges[-1] + 1), count - left))  # at least one each
         return range(*self._edges[count][rank : rank + 2])
 
-    def measured(self, seconds: float) -> None:
+    def record(self, seconds: float) -> None:
         """How long this member computed in a committed step."""
         if self._balance:
             self._seconds.append(seconds)
@@ -63,13 +63,13 @@ class Shares:
         # The lower quartile, since a disturbance only ever adds time, and a passing one should change no shares.
         return statistics.quantiles(self._seconds)[0] if len(self._seconds) >= _WINDOW else 0.0
 
-    def compare(self, paces: Sequence[float], batch_size: int) -> bool:
+    def rebalance(self, paces: Sequence[float], batch_size: int) -> bool:
         """Takes every member's pace, and says whether the shares have changed."""
         if not all(paces):
             return False
         self._seconds.clear()
         count = -(-batch_size // (self._micro_batch_size or 1))
-        before = [self._units(count, rank) for rank in range(self._size)]
+        before = [self._units(count, rank) for rank in range(self._world_size)]
         if not all(before):
             return False
         speeds = [len(units) / pace for units, pace in zip(before, paces, strict=True)]
@@ -82,4 +82,4 @@ class Shares:
         least = max(speeds) * _LEAST_SPEED
         totals = list(itertools.accumulate(max(speed, least) for speed in speeds))
         self._bounds, self._edges = [total / totals[-1] for total in totals], {}
-        return before != [self._units(count, rank) for rank in range(self._size)]
+        return before != [self._units(count, rank) for rank in range(self._world_size)]

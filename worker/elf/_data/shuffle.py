@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from elf._base.seeding import derive
+from elf._base.seeding import derive_seed
 
 _ROUNDS = 8
 _WINDOW = 8192  # positions computed at a time, since NumPy's cost is in the calls
@@ -19,7 +19,7 @@ class Shuffle:
     def __init__(self, length: int, seed: int, epoch: int) -> None:
         self._length = length
         self._half_bits = max(_LEAST_HALF_BITS, ((length - 1).bit_length() + 1) // 2)
-        self._keys = [np.uint64(derive(seed, "shuffle", epoch, round_)) for round_ in range(_ROUNDS)]
+        self._keys = [np.uint64(derive_seed(seed, "shuffle", epoch, round_)) for round_ in range(_ROUNDS)]
         self._start = 0
         self._window: list[int] = []
 

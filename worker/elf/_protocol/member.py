@@ -9,9 +9,12 @@ The rules (docs/design.md gives the reasons):
 - A leaver that is switched out keeps its state until it is released.
 """
 
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
 
 from elf_proto import elf_pb2 as pb
+
+RankAssignment: TypeAlias = pb.Seat
 
 
 class Position(NamedTuple):
@@ -21,65 +24,100 @@ class Position(NamedTuple):
     shard: int = 0
 
 
+class Outcome(Enum):
+    """How a membership has ended."""
+
+    FINISHED = auto()  # with the job
+    TOO_LATE = auto()  # the job had finished without it
+    RELEASED = auto()  # it left, and the job has gone on
+    QUIT = auto()  # it went without waiting for that
+    EVICTED = auto()
+    REFUSED = auto()
+    FAILED = auto()  # the job has stopped
+
+
+_DISMISSALS = {
+    pb.Dismissal.EVICTED: Outcome.EVICTED,
+    pb.Dismissal.RELEASED: Outcome.RELEASED,
+    pb.Dismissal.REFUSED: Outcome.REFUSED,
+    pb.Dismissal.FINISHED: Outcome.TOO_LATE,
+    pb.Dismissal.FAILED: Outcome.FAILED,
+}
+
+
 class Member:
+    """Its attributes are for reading. Only its methods change them."""
+
     def __init__(self) -> None:
         self.phase = pb.Status.ARRIVED
-        self.seat = pb.Seat()
+        self.assignment = RankAssignment()
         self.ballots = 0
         self.position = Position()
         self.holder = False
-        self.settled = False
+        self.settled = False  # whether it has committed a ballot in this generation
         self.leaving = ""
+        self.failure: pb.Failure | None = None
+        # What the controller has said.
+        self.incarnation = ""
+        self.lease = 0.0
         self.disband = False
+        self.go: RankAssignment | None = None
         self.verdict: pb.Verdict | None = None
         self.dismissal: pb.Dismissal | None = None
         # A START or RESUME that made this member rank 0, until it has set the job's state up.
-        self.founding: pb.Verdict | None = None
-        self.failure: pb.Failure | None = None
+        self.bootstrap: pb.Verdict | None = None
         self._first_shard = 0
         self._vote: Position | None = None  # where the job stands if the open ballot commits
-        self._proposal: pb.Seat | None = None
-        self._go: pb.Seat | None = None
-        self._agreed: pb.Seat | None = None
+        self._proposal: RankAssignment | None = None
+        self._agreed_go: RankAssignment | None = None
         self._built = 0
         self._build_failure: pb.Failure | None = None
         self._busy = False
-        self._ending = False
+        self._ending = self._has_quit = False
 
     @property
     def finished(self) -> bool:
         return self.verdict is not None and self.verdict.kind == pb.Verdict.FINISH
 
     @property
-    def over(self) -> bool:
-        """Whether this membership has no batch ahead of it."""
-        return self.finished or self.phase == pb.Status.GONE
+    def outcome(self) -> Outcome | None:
+        """None while this membership may have a batch ahead of it."""
+        if self.finished:
+            return Outcome.FINISHED
+        if self.dismissal and not (self._has_quit and self.dismissal.kind == pb.Dismissal.RELEASED):
+            return _DISMISSALS[self.dismissal.kind]
+        return Outcome.QUIT if self.phase == pb.Status.GONE else None
+
+    @property
+    def is_leader(self) -> bool:
+        """Of a finished job."""
+        return self.finished and self.verdict is not None and self.verdict.leader
 
     @property
     def undecided(self) -> bool:
-        """Whether it has voted and does not know the outcome."""
+        """Whether it has voted and does not know the result."""
         return self._vote is not None
 
     @property
     def has_joiners(self) -> bool:
         """Whether some member of this generation still lacks the job's state."""
-        return self.seat.holders < self.seat.size and not self.settled
+        return self.assignment.holders < self.assignment.size and not self.settled
 
     def runs(self, generation: int) -> bool:
-        return self.phase == pb.Status.RUNNING and self.seat.generation == generation
+        return self.phase == pb.Status.RUNNING and self.assignment.generation == generation
 
-    def seats(self) -> list[pb.Seat]:
-        """The generations whose groups should exist now."""
+    def wanted_groups(self) -> list[RankAssignment]:
+        """Its place in each generation whose group should exist now."""
         if self.phase not in (pb.Status.WAITING, pb.Status.RUNNING):
             return []
         failed = self._built if self._build_failure else 0
-        seats = (self.seat, self._go, self._proposal)
-        return [seat for seat in seats if seat and seat.rank >= 0 and seat.generation not in (0, failed)]
+        assignments = (self.assignment, self.go, self._proposal)
+        return [each for each in assignments if each and each.rank >= 0 and each.generation not in (0, failed)]
 
     def status(self) -> pb.Status:
         return pb.Status(
             phase=self.phase,
-            generation=self.seat.generation,
+            generation=self.assignment.generation,
             ballots=self.ballots,
             voted=self.undecided,
             holder=self.holder,
@@ -96,82 +134,85 @@ class Member:
 
     # From the controller
 
-    def obey(self, orders: pb.Orders, *, busy: bool = False) -> None:
+    def on_orders(self, orders: pb.Orders, *, busy: bool = False) -> None:
         """`busy` says whether the training thread is in the user's code, as opposed to waiting for its peers."""
+        self.lease = orders.lease_seconds
+        if not orders.HasField("dismissal"):  # which may come from a job that has taken this one's name
+            self.incarnation = orders.incarnation
         if self.finished or self.dismissal:
             return
         if orders.HasField("dismissal"):
-            self._go_away(orders.dismissal)
+            self._on_dismissal(orders.dismissal)
         if self.phase == pb.Status.GONE:
             return
-        self.leaving = self.leaving or orders.leave
+        self.leave(orders.leave)
         self.disband = orders.disband
         self._proposal = orders.proposal if orders.HasField("proposal") else None
-        if orders.verdict.seat.generation > self.seat.generation:
-            self._accept(orders.verdict)
-        if orders.go.generation > self.seat.generation:
+        if orders.verdict.seat.generation > self.assignment.generation:
+            self._on_verdict(orders.verdict)
+        if orders.go.generation > self.assignment.generation:
             if self.phase == pb.Status.WAITING:
                 self._enter(orders.go)
             elif self.phase == pb.Status.RUNNING:
-                self._go = orders.go
+                self.go = orders.go
         if orders.fence:
-            self.fail(self.seat.generation, pb.Failure(reason=orders.fence), busy=busy)
+            self.on_failure(self.assignment.generation, pb.Failure(reason=orders.fence), busy=busy)
 
-    def _go_away(self, dismissal: pb.Dismissal) -> None:
+    def _on_dismissal(self, dismissal: pb.Dismissal) -> None:
         if dismissal.kind == pb.Dismissal.RELEASED and self.phase != pb.Status.GONE:
-            self.leaving = self.leaving or dismissal.reason
+            self.leave(dismissal.reason)
             # A holder is released only once the others are past its last ballot, which needed its vote.
             if self.holder and self._vote is not None:
                 self._commit(self._vote)
         self.dismissal, self.phase = dismissal, pb.Status.GONE
 
-    def _accept(self, verdict: pb.Verdict) -> None:
+    def _on_verdict(self, verdict: pb.Verdict) -> None:
         if self._vote is not None and self.ballots == verdict.ballots - 1:
             self._commit(self._vote)
         if verdict.kind in (pb.Verdict.START, pb.Verdict.RESUME) and verdict.seat.rank == 0:
-            self.founding, self.holder = verdict, True
+            self.bootstrap, self.holder = verdict, True
         self.verdict, self._vote = verdict, None
         self._enter(verdict.seat)
 
-    def _enter(self, seat: pb.Seat) -> None:
+    def _enter(self, assignment: RankAssignment) -> None:
         self.phase = pb.Status.ENDED if self._ending or self.finished else pb.Status.RUNNING
-        self.seat, self.settled = seat, False
-        self.failure, self._go, self._agreed, self._busy = None, None, None, False
+        self.assignment, self.settled = assignment, False
+        self.failure, self.go, self._agreed_go, self._busy = None, None, None, False
         self._first_shard = self.position.shard
 
     # From the groups
 
-    def built(self, generation: int, failure: pb.Failure | None = None) -> None:
+    def on_built(self, generation: int, failure: pb.Failure | None = None) -> None:
         if self._proposal and generation == self._proposal.generation:
             self._built, self._build_failure = generation, failure
         elif failure:
-            self.fail(generation, failure)
+            self.on_failure(generation, failure)
 
-    def fail(self, generation: int, failure: pb.Failure, *, busy: bool = False) -> None:
+    def on_failure(self, generation: int, failure: pb.Failure, *, busy: bool = False) -> None:
         if self.runs(generation):
             self.phase, self.failure, self._busy = pb.Status.HELD, failure, busy
 
     # From the training thread
 
-    def ask_for_seat(self) -> None:
+    def request_rank(self) -> None:
         if self.phase == pb.Status.ARRIVED:
             self.phase = pb.Status.WAITING
 
-    def found(self, position: Position) -> None:
-        """The founder has set the job's state up, afresh or from what it had."""
-        self.founding, self.position, self._first_shard = None, position, position.shard
+    def on_bootstrapped(self, position: Position) -> None:
+        """It has set the job's state up, afresh or from what it had."""
+        self.bootstrap, self.position, self._first_shard = None, position, position.shard
 
     def switch(self) -> bool:
         """At the start of a training batch. True if there was a change to make."""
-        if self.phase != pb.Status.RUNNING or self._agreed is None:
+        if self.phase != pb.Status.RUNNING or self._agreed_go is None:
             return False
-        if self._agreed.rank < 0:
+        if self._agreed_go.rank < 0:
             self.phase = pb.Status.RETIRED
         else:
-            self._enter(self._agreed)
+            self._enter(self._agreed_go)
         return True
 
-    def adopt(self, ballots: int, position: Position) -> None:
+    def catch_up(self, ballots: int, position: Position) -> None:
         """A joiner learns from rank 0 where its generation begins."""
         if not self.holder:
             self.ballots, self.position, self._first_shard = ballots, position, position.shard
@@ -179,18 +220,23 @@ class Member:
     def vote(self, position: Position) -> int:
         """Votes to move the job to `position`. Returns what goes in the ballot: the newest go seen, or 0."""
         self._vote = position
-        return self._go.generation if self._go else 0
+        return self.go.generation if self.go else 0
 
-    def count(self, generation: int, gos: list[int]) -> None:
+    def on_ballot(self, generation: int, gos: list[int]) -> None:
         """The ballot in `generation` has succeeded, with these votes."""
         if self.runs(generation) and self._vote is not None:
             self._commit(self._vote)
             self.settled = True
-            if self._go and set(gos) == {self._go.generation}:
-                self._agreed = self._go
+            if self.go and set(gos) == {self.go.generation}:
+                self._agreed_go = self.go
 
     def _commit(self, position: Position) -> None:
         self.ballots, self.position, self.holder, self._vote = self.ballots + 1, position, True, None
+
+    def leave(self, reason: str) -> None:
+        """Asks to be replaced, unless `reason` is empty. The first reason stays. Safe in a signal handler."""
+        if reason and not self.leaving:
+            self.leaving = reason
 
     def end(self) -> None:
         """The training loop is over."""
@@ -200,5 +246,5 @@ class Member:
 
     def quit(self, failure: pb.Failure | None = None) -> None:
         """Goes without waiting to be replaced."""
-        if not self.over:
-            self.phase, self.failure = pb.Status.GONE, failure
+        if not self.outcome:
+            self.phase, self.failure, self._has_quit = pb.Status.GONE, failure, True

@@ -4,19 +4,18 @@ Format 1 is a `torch.save` of `{"format": 1, "skeleton": str, "tensors": [...]}`
 It loads with `weights_only=True`, and the archive's checksums reveal damage.
 """
 
-import fcntl
 import os
 import re
 import threading
-import time
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock
 from structlog.typing import FilteringBoundLogger
 
 from elf._base import codec
@@ -30,8 +29,7 @@ KEEP = 3
 
 _NAME = re.compile(r"step-(\d+)-(\w+)-\w+\.pt")
 _WRITE_SECONDS = 3600.0
-_TURN_SECONDS = 120.0
-_TURN_POLL_SECONDS = 0.02
+_LOCK_SECONDS = 120.0
 
 
 class _File(NamedTuple):
@@ -59,7 +57,7 @@ def load_checkpoint(directory: str | os.PathLike[str]) -> dict[str, Any]:
     return checkpoint
 
 
-class Checkpoints:
+class Checkpointer:
     def __init__(
         self, directory: str | os.PathLike[str], log: FilteringBoundLogger, on_published: Callable[[], None]
     ) -> None:
@@ -95,7 +93,7 @@ class Checkpoints:
         with self._lock:
             self._next = None
         self.wait()
-        with self._turn():
+        with self._write_lock():
             if not any(file.step >= step and file.run_id == run_id for file in _files(self.folder)):
                 self._write(_Snapshot(step, run_id, capture().copy()))
 
@@ -138,26 +136,12 @@ class Checkpoints:
                 path.unlink(missing_ok=True)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """A lock that a dying writer lets go of. It only spares work: without it, two whole files appear."""
-        deadline, descriptor = time.monotonic() + _TURN_SECONDS, None
-        with suppress(OSError):
-            descriptor = os.open(self.folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-            while not _try_lock(descriptor) and time.monotonic() < deadline:
-                time.sleep(_TURN_POLL_SECONDS)
-        try:
+    def _write_lock(self) -> Iterator[None]:
+        """A dying writer lets go of it. It only spares work: without it, two whole files appear."""
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):  # a timeout, or a file system with no locks
+                stack.enter_context(FileLock(self.folder / ".lock", _LOCK_SECONDS, fallback_to_soft=False))
             yield
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _files(folder: Path) -> list[_File]:

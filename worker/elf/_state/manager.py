@@ -1,8 +1,8 @@
-"""Looks after the job's state on this worker: hands it to joiners, checks it for drift, saves it and resumes it."""
+"""The owner of the job's state on this worker: it moves that on at each commit, sends it, saves it and resumes it."""
 
-import json
 import uuid
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any
 
 from structlog.typing import FilteringBoundLogger
@@ -10,87 +10,107 @@ from structlog.typing import FilteringBoundLogger
 from elf._base import codec
 from elf._base.codec import Encoded
 from elf._comm.group import Group
-from elf._comm.transfer import deliver
-from elf._data.schedule import Cursor
+from elf._comm.transfer import send_value
+from elf._data.source import BatchSource
 from elf._protocol.member import Position
-from elf._state.checkpoints import Checkpoints
-from elf._sync.attempt import Workbench
+from elf._state.checkpoints import Checkpointer
+from elf._state.training_state import TrainingState
+from elf._sync.context import StepResult
 from elf_proto._description import difference
 from elf_proto._errors import Refused
 
 
-class Keeper:
+class _Condition(Enum):
+    """What is in this worker's memory."""
+
+    MISSING = auto()  # weights that the job has not taken for its own, or a transfer's or a checkpoint's half
+    CURRENT = auto()  # exactly the job's state at the source's position
+    UPDATING = auto()  # a step is committed, and the user's code for it has not ended
+
+
+class StateManager:
+    """The job's state is the `TrainingState`, the position in the data, `run_id` and `sample_weight`."""
+
     def __init__(
-        self,
-        bench: Workbench,
-        description: dict[str, str],
-        checkpoints: Checkpoints | None,
-        log: FilteringBoundLogger,
+        self, training: TrainingState, source: BatchSource, checkpointer: Checkpointer | None, log: FilteringBoundLogger
     ) -> None:
-        self.cursor = Cursor()
+        self.training = training
+        self.description = training.describe() | source.describe()
         self.run_id = ""
-        self.checkpoints = checkpoints
-        # Whether what is in memory is exactly the job's state at `cursor`. Between a commit and the end of the user's
-        # code for that step it is not, nor during a transfer.
-        self.whole = False
+        self.sample_weight: float | None = None
         self.times_restored = 0
-        self._bench, self._replica, self._description, self._log = bench, bench.replica, description, log
+        self._source, self._checkpointer, self._log = source, checkpointer, log
+        self._start = source.state_dict()
+        self._condition = _Condition.MISSING
 
-    def _capture(self) -> Encoded:
-        progress = {"run_id": self.run_id, "sample_weight": self._bench.unit, "description": self._description}
-        return codec.encode(self._replica.capture() | self.cursor._asdict() | progress, "the job's state")
+    @property
+    def step(self) -> int:
+        return self._source.step
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._replica.restore(state)
-        self.cursor = Cursor(*(state[field] for field in Cursor._fields))
-        self.run_id, self._bench.unit, self.whole = state["run_id"], state["sample_weight"], True
-        self.times_restored += 1
+    @property
+    def is_final(self) -> bool:
+        """Whether this worker has the state after the job's last step."""
+        return self._is_current and self._source.exhausted
 
-    def found(self, _: Position | None) -> Position | None:
+    @property
+    def _is_current(self) -> bool:
+        return self._condition is _Condition.CURRENT
+
+    # From step to step
+
+    def commit(self, result: StepResult) -> None:
+        self._condition = _Condition.UPDATING
+        self._source.advance()
+        self.sample_weight = result.sample_weight
+        self.training.mark_trained(result.gradients)
+        if result.hyperparameters:
+            self.training.load_hyperparameters(result.hyperparameters)
+
+    def confirm(self) -> None:
+        """What is in memory is the job's state: the user's update has ended, or a round has begun from it."""
+        self._condition = _Condition.CURRENT
+
+    # Getting it
+
+    def bootstrap(self, _held: Position | None) -> Position | None:
         """Sets the job up from memory or the newest checkpoint, whichever is further. None if there is neither."""
-        checkpoints = self.checkpoints
-        if checkpoints and (saved := checkpoints.read(after=self.cursor.step if self.whole else -1)):
-            summary = codec.decode(saved)
-            if found := difference(self._description, summary["description"], "the checkpoint"):
-                raise Refused(f"the checkpoint in {checkpoints.folder} is another job's (one job a folder): {found}")
-            self.whole = False
-            self._restore(codec.fill(saved, self._replica.device, self._replica.reusable()))
-            self._log.info("resumed from a checkpoint", step=self.cursor.step, folder=str(checkpoints.folder))
-        elif not self.whole:
-            self.cursor, self.run_id = Cursor(), uuid.uuid4().hex[:12]
+        checkpointer, source = self._checkpointer, self._source
+        if checkpointer and (saved := checkpointer.read(after=source.step if self._is_current else -1)):
+            if found := difference(self.description, codec.decode(saved)["description"], "the checkpoint"):
+                raise Refused(f"the checkpoint in {checkpointer.folder} is another job's (one job a folder): {found}")
+            self._condition = _Condition.MISSING
+            self._restore(codec.fill(saved, self.training.device, self.training.reusable()))
+            self._log.info("resumed from a checkpoint", step=source.step, folder=str(checkpointer.folder))
+        elif not self._is_current:
+            source.load_state_dict(self._start)
+            self.run_id = uuid.uuid4().hex[:12]
             return None
-        return Position(self.cursor.step, self.cursor.samples)
+        return Position(source.step, source.samples)
 
-    def hand_over(self, group: Group, donors: Mapping[int, int]) -> None:
-        """Each rank in `donors` gets the state from the rank that it maps to. No other member's state is touched."""
-        if group.rank in donors:
-            self.whole = False
-        if received := deliver(group, donors, self._capture, self._replica.reusable):
+    def transfer(self, group: Group, senders: Mapping[int, int]) -> None:
+        """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
+        if group.rank in senders:
+            self._condition = _Condition.MISSING
+        if received := send_value(group, senders, self._capture, self.training.reusable):
             self._restore(codec.decode(received))
 
-    def fingerprints(self) -> list[int]:
-        replica = self._replica
-        return replica.fingerprints([i for i in range(len(replica.parameters)) if i not in replica.unsent])
+    def _restore(self, values: Mapping[str, Any]) -> None:
+        self.training.load_state_dict(values)
+        self._source.load_state_dict(values)
+        self.run_id, self.sample_weight = values["run_id"], values["sample_weight"]
+        self.times_restored += 1
+        self._condition = _Condition.CURRENT
 
-    def repair(self, group: Group) -> None:
-        """Some members' weights differ from rank 0's: says where, and gives them its state."""
-        replica = self._replica
-        names = [name for index, name in enumerate(replica.names) if index not in replica.unsent]
-        own = json.dumps([group.name, self.fingerprints()]).encode()
-        everyone = [json.loads(each) for each in group.exchange("a comparison of weights", own)]
-        oldest, reference = everyone[0]
-        drifted = {rank: 0 for rank, (_, fingerprints) in enumerate(everyone) if fingerprints != reference}
-        for rank in drifted if group.rank == 0 else drifted.keys() & {group.rank}:
-            worker, fingerprints = everyone[rank]
-            tensors = [name for name, a, b in zip(names, fingerprints, reference, strict=False) if a != b]
-            where = {"drifted": worker, "tensors": ", ".join(tensors[:5]), "count": len(tensors)}
-            self._log.warning("weights have drifted, and are being repaired", **where, source=oldest)
-        self.hand_over(group, drifted)
+    # Saving it
 
     def save_in_background(self) -> None:
-        if self.checkpoints:
-            self.checkpoints.write_in_background(self.cursor.step, self.run_id, self._capture())
+        if self._checkpointer:
+            self._checkpointer.write_in_background(self._source.step, self.run_id, self._capture())
 
     def ensure_saved(self) -> None:
-        if self.checkpoints and self.whole and self.cursor.step:
-            self.checkpoints.ensure(self.cursor.step, self.run_id, self._capture)
+        if self._checkpointer and self._is_current and self._source.step:
+            self._checkpointer.ensure(self._source.step, self.run_id, self._capture)
+
+    def _capture(self) -> Encoded:
+        run = {"run_id": self.run_id, "sample_weight": self.sample_weight, "description": self.description}
+        return codec.encode(self.training.state_dict() | self._source.state_dict() | run, "the job's state")

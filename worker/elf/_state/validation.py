@@ -28,7 +28,7 @@ def check_model(model: object) -> None:
         raise UsageError("the model has lazy parameters: run one forward pass before making the Trainer")
 
 
-def check_rest(optimizers: Sequence[object], state: object, scaler: object) -> None:
+def check_options(optimizers: Sequence[object], state: object, scaler: object) -> None:
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise UsageError("optimizer must be a torch.optim.Optimizer, or a list of them")
     if not (scaler is None or isinstance(scaler, torch.amp.GradScaler)):

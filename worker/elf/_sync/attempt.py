@@ -3,24 +3,30 @@
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from elf._comm.group import Group
 from elf._comm.transfer import broadcast_value
-from elf._data.shares import Share
-from elf._state.training_state import Replica
-from elf._sync.bucketed import Gradients
-from elf._sync.buffers import OtherBuffers, Statistics
-from elf._sync.metrics import PartTally, Tally
+from elf._sync.context import StepContext, StepResult
+from elf._sync.metrics import PartMetrics, StepMetrics
 from elf._sync.ordered_sum import OrderedSum
+from elf._sync.reducer import Gradients
 from elf_proto._errors import CollectiveError, UsageError
 
 _STATISTICS = -1  # their key among the terms of an ordered sum
+
+
+class Workload(NamedTuple):
+    """This member's place in a global batch."""
+
+    batch_size: int
+    part_sizes: Sequence[int]
+    first_part: int  # this and the next count all members' parts
+    total_parts: int
 
 
 class _Report(NamedTuple):
@@ -29,187 +35,147 @@ class _Report(NamedTuple):
     parts: list[Any]
     gradients: list[Any]
     changed_buffers: list[int]
-    wants_settings: bool
-
-
-class Workbench:
-    """What all attempts work with."""
-
-    def __init__(self, replica: Replica, *, micro_batches: bool, deterministic: bool) -> None:
-        self.replica, self.micro_batches, self.deterministic = replica, micro_batches, deterministic
-        embeddings = [each for each in replica.model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-        sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
-        self.gradients = Gradients(replica.parameters, {i for i, p in enumerate(replica.parameters) if p in sparse})
-        self.statistics = Statistics(replica.model)
-        self.buffers = OtherBuffers(replica.model, self.statistics)
-        # A sample's usual weight. Losses are scaled by it before the batch's real weight is known, so that gradients
-        # have their final magnitude, which matters in fp16. It is a power of two, which changes no rounding.
-        self.unit: float | None = None
-
-    def begin(self, group: Group) -> None:
-        self.statistics.remember()
-        self.buffers.remember()
-        self.gradients.begin(group, use_buckets=group.size > 1 and not self.deterministic)
-
-    def drop(self) -> None:
-        """Leaves no trace of the open attempt, if there is one."""
-        if self.gradients.open:
-            self.gradients.end({})
-            self.undo_buffers()
-
-    def undo_buffers(self) -> None:
-        self.statistics.undo()
-        self.buffers.undo()
+    wants_hyperparameters: bool
 
 
 class Attempt:
-    def __init__(self, bench: Workbench, group: Group, share: Share, batch_size: int) -> None:
-        self._bench, self._group, self._share, self._batch_size = bench, group, share, batch_size
-        self._unit = bench.unit
-        self._tallies: list[PartTally] = []
-        self._ordered = OrderedSum() if bench.deterministic else None
-        self._first_buffers: dict[int, torch.Tensor] = {}
+    """`sample_weight` is a sample's usual weight, or None until the job's first step has found it.
+
+    Losses are scaled by it before the batch's real weight is known, so that gradients have their final magnitude,
+    which matters in fp16. It is a power of two, which changes no rounding.
+    """
+
+    def __init__(self, context: StepContext, group: Group, workload: Workload, sample_weight: float | None) -> None:
+        self._context, self._group, self._workload = context, group, workload
+        self._sample_weight = sample_weight
+        self._parts: list[PartMetrics] = []
+        self._ordered = OrderedSum() if context.deterministic else None
+        self._first_buffers: dict[int, torch.Tensor] = {}  # as the batch's first micro-batch left them
         self._gradient_report: list[Any] = []
-        self._works: list[Any] = []
-        self._sums: dict[int, torch.Tensor] = {}
-        self._settings: Any = None
         self._statistics: torch.Tensor | None = None
+        self._works: list[Any] = []
         self._began = time.monotonic()
-        self.seconds = 0.0
-        bench.begin(group)
+        context.begin(group)
+
+    # This member's parts
 
     def begin_part(self) -> None:
-        self._tallies.append(PartTally())
+        self._parts.append(PartMetrics())
+
+    def add(self, sums: Mapping[str, Any]) -> None:
+        for name, value in sums.items():
+            self._parts[-1].add(name, value)
+
+    def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None, **options: Any) -> None:
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise UsageError("step.backward takes the part's mean loss, as a tensor with one element")
+        part, sizes = self._parts[-1], self._workload.part_sizes
+        samples = sizes[len(self._parts) - 1]
+        part_weight = part.weigh(weight, samples)
+        sample_weight = self._agree_on_sample_weight(part_weight / samples)
+        if part_weight:
+            part.add_loss(loss)
+            scale, scaler = part_weight / (sample_weight * self._workload.batch_size), self._context.scaler
+            loss = loss if scale == 1 else loss * scale
+            last_part = len(self._parts) == len(sizes)
+            self._context.reducer.backward(scaler.scale(loss) if scaler else loss, last_part=last_part, **options)
 
     def end_part(self) -> None:
         """In a deterministic job each micro-batch starts from the same buffers, and is a term of its own."""
         if self._ordered is None:
             return
-        bench, number = self._bench, self._share.first + len(self._tallies) - 1
-        terms = bench.gradients.take_loose()
-        if bench.statistics.layers:
-            terms[_STATISTICS] = bench.statistics.change_in_sequence(
-                1, self._share.total - number - 1, self._share.total
-            )
+        context, total = self._context, self._workload.total_parts
+        number = self._workload.first_part + len(self._parts) - 1
+        terms = context.reducer.take_local()
+        if context.statistics.layers:
+            terms[_STATISTICS] = context.statistics.change_in_sequence(1, total - number - 1, total)
         self._ordered.add(number, terms)
         if number == 0:
-            self._first_buffers = bench.buffers.copy(bench.buffers.changed())
-        bench.undo_buffers()
+            self._first_buffers = context.buffers.copy(context.buffers.changed())
+        context.roll_back_buffers()
 
-    def add(self, sums: Mapping[str, Any]) -> None:
-        for name, value in sums.items():
-            self._tallies[-1].add(name, value)
-
-    def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None, **options: Any) -> None:
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise UsageError("step.backward takes the part's mean loss, as a tensor with one element")
-        tally, samples = self._tallies[-1], len(self._share.parts[len(self._tallies) - 1])
-        if weight is not None:
-            weight = _weight(weight)
-            if tally.weight not in (None, weight):
-                raise UsageError(f"a part has one weight, but step.backward was given {tally.weight} and then {weight}")
-            tally.weight = weight
-        elif tally.weight is None:
-            tally.weight = float(samples)
-        unit = self._agree_on_unit(tally.weight / samples)
-        if tally.weight:
-            tally.losses.append(loss.detach())
-            scale, scaler = tally.weight / (unit * self._batch_size), self._bench.replica.scaler
-            loss = loss if scale == 1 else loss * scale
-            last_part = len(self._tallies) == len(self._share.parts)
-            self._bench.gradients.backward(scaler.scale(loss) if scaler else loss, last_part=last_part, **options)
-
-    def _agree_on_unit(self, weight_of_a_sample: float) -> float:
+    def _agree_on_sample_weight(self, own: float) -> float:
         """Takes an exchange in the job's first step, and nothing afterwards."""
-        if self._unit is None:
-            self._unit = 1.0
+        if self._sample_weight is None:
+            self._sample_weight = 1.0
             with suppress(CollectiveError):  # the attempt is lost, which shows once the user's code has returned
-                offers = map(float, self._group.exchange("a first weight", repr(weight_of_a_sample).encode()))
-                self._unit = 2.0 ** round(math.log2(next(filter(None, offers), 1.0)))
-        return self._unit
+                offers = map(float, self._group.exchange("a first weight", repr(own).encode()))
+                self._sample_weight = 2.0 ** round(math.log2(next(filter(None, offers), 1.0)))
+        return self._sample_weight
 
-    def start_sum(self) -> None:
+    # The sum over all members
+
+    def start_reduce(self) -> None:
         """Sets off what is left to send. The device may still be computing."""
-        bench, group, share = self._bench, self._group, self._share
-        self._agree_on_unit(0.0)
-        group.scripted("allreduce")
-        if group.size == 1 or self._ordered:
+        self._agree_on_sample_weight(0.0)
+        self._group.inject_fault("allreduce")
+        if self._group.size == 1 or self._ordered:
             return
-        self._gradient_report = bench.gradients.flush()
-        if bench.statistics.layers:
-            if bench.micro_batches:
-                own = len(share.parts)
-                later = share.total - share.first - own
-                self._statistics = bench.statistics.change_in_sequence(own, later, share.total)
-            else:
-                self._statistics = bench.statistics.fraction_of_change(sum(map(len, share.parts)) / self._batch_size)
-            self._works = [group.start_allreduce(self._statistics)]
+        self._gradient_report = self._context.reducer.start_reduce()
+        if self._context.statistics.layers:
+            self._statistics = self._own_statistics()
+            self._works = [self._group.start_allreduce(self._statistics)]
 
-    def finish_sum(self, *, wants_settings: bool) -> Tally:
+    def _own_statistics(self) -> torch.Tensor:
+        statistics, (batch_size, sizes, first, total) = self._context.statistics, self._workload
+        if self._context.micro_batches:
+            return statistics.change_in_sequence(len(sizes), total - first - len(sizes), total)
+        return statistics.fraction_of_change(sum(sizes) / batch_size)
+
+    def finish_reduce(self, hyperparameters: Callable[[], Any], *, wants_hyperparameters: bool) -> StepResult:
         """When this returns, this member holds all of the step's results, and may vote."""
-        bench, group = self._bench, self._group
+        group, reports, of_rank_0 = self._group, [], None
         if group.size == 1:
-            self.seconds, self._tally = time.monotonic() - self._began, Tally(self._tallies)
-            self._sum_gradients([])
-            return self._tally
-        reports = self._exchange_reports(wants_settings)
-        self._tally = Tally([part for report in reports for part in report.parts])
-        group.wait(self._works)
-        self._sum_gradients(reports)
-        if indices := sorted({index for report in reports for index in report.changed_buffers}):
-            own = self._first_buffers if self._ordered else bench.buffers.copy(indices)
-            self._first_buffers = broadcast_value(group, own, 0, "the model's buffers")
-        if any(report.wants_settings for report in reports):
-            settings = broadcast_value(group, bench.replica.settings(), 0, "the optimizer's settings")
-            self._settings = settings if wants_settings else None
-        return self._tally
+            metrics, seconds = StepMetrics(self._parts), time.monotonic() - self._began
+        else:
+            parts = [part.plain() for part in self._parts]
+            seconds = time.monotonic() - self._began  # only now has the device finished
+            reports = self._exchange_reports(parts, wants_hyperparameters)
+            metrics = StepMetrics([part for report in reports for part in report.parts])
+            group.wait(self._works)
+        gradients, statistics = self._sum_gradients(reports)
+        buffers = self._share_buffers(reports)
+        if any(report.wants_hyperparameters for report in reports):
+            of_rank_0 = broadcast_value(group, hyperparameters(), 0, "the optimizer's settings")
+        assert self._sample_weight
+        scaled_for = self._sample_weight * self._workload.batch_size
+        return StepResult(
+            gradients=self._satisfy_scaler(gradients),
+            gradient_factor=scaled_for / metrics.weight if metrics.weight else 1.0,
+            statistics=statistics,
+            buffers=buffers,
+            metrics=metrics,
+            sample_weight=self._sample_weight,
+            hyperparameters=of_rank_0 if wants_hyperparameters else None,
+            compute_seconds=seconds,
+        )
 
-    def _exchange_reports(self, wants_settings: bool) -> list[_Report]:
-        parts = [tally.plain() for tally in self._tallies]
-        self.seconds = time.monotonic() - self._began  # only now has the device finished
-        changed = list(self._first_buffers) if self._ordered else self._bench.buffers.changed()
-        own = json.dumps(_Report(parts, self._gradient_report, changed, wants_settings)).encode()
+    def _exchange_reports(self, parts: list[Any], wants_hyperparameters: bool) -> list[_Report]:
+        changed = list(self._first_buffers) if self._ordered else self._context.buffers.changed()
+        own = json.dumps(_Report(parts, self._gradient_report, changed, wants_hyperparameters)).encode()
         everyone = json.loads(b"[%b]" % b",".join(self._group.exchange("the sum of a step", own)))
         return [_Report(*fields) for fields in everyone]
 
-    def _sum_gradients(self, reports: Sequence[_Report]) -> None:
+    def _sum_gradients(self, reports: Sequence[_Report]) -> tuple[Gradients, torch.Tensor | None]:
+        """Also returns the sum of BatchNorm's statistics."""
         if self._ordered:
-            self._sums = self._ordered.total(self._group)
-            self._statistics = self._sums.pop(_STATISTICS, None)
-        else:
-            self._sums = self._bench.gradients.finish([report.gradients for report in reports])
+            sums = self._ordered.total(self._group)
+            return sums, sums.pop(_STATISTICS, None)
+        return self._context.reducer.finish_reduce([report.gradients for report in reports]), self._statistics
 
-    def commit(self) -> None:
-        bench, replica = self._bench, self._bench.replica
-        assert self._unit
-        bench.unit = self._unit
-        if replica.scaler:
-            self._prepare_scaler(replica.scaler)
-        weight = self._tally.weight
-        bench.gradients.end(self._sums, self._unit * self._batch_size / weight if weight else 1.0)
-        if replica.unsent:
-            replica.unsent -= self._sums.keys()
-        if self._statistics is not None:
-            bench.statistics.apply(self._statistics)
-        bench.buffers.assign(self._first_buffers)
-        if self._settings:
-            replica.adopt_settings(self._settings)
-        self._sums = {}
+    def _share_buffers(self, reports: Sequence[_Report]) -> dict[int, torch.Tensor]:
+        indices = sorted({index for report in reports for index in report.changed_buffers})
+        if not indices:
+            return self._first_buffers
+        own = self._first_buffers if self._ordered else self._context.buffers.copy(indices)
+        buffers: dict[int, torch.Tensor] = broadcast_value(self._group, own, 0, "the model's buffers")
+        return buffers
 
-    def _prepare_scaler(self, scaler: torch.amp.GradScaler) -> None:
+    def _satisfy_scaler(self, gradients: Gradients) -> Gradients:
         """Its `step` refuses to run unless it has scaled something, and finds some gradient to check."""
-        replica = self._bench.replica
-        if not any(tally.losses for tally in self._tallies):
-            scaler.scale(torch.zeros((), device=replica.device))
-        if not self._sums:
-            self._sums = {i: torch.zeros_like(p) for i, p in enumerate(replica.parameters) if p.requires_grad}
-
-
-def _weight(weight: float | torch.Tensor) -> float:
-    try:
-        value = float(weight.detach() if isinstance(weight, torch.Tensor) else weight)
-    except (TypeError, ValueError, RuntimeError):
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise UsageError(f"weight must be one finite number, zero or more, such as a count of tokens; not {weight!r}")
-    return value
+        scaler, parameters = self._context.scaler, self._context.parameters
+        if scaler and not any(part.has_loss for part in self._parts):
+            scaler.scale(torch.zeros((), device=self._group.device))
+        if scaler and not gradients:
+            return {index: torch.zeros_like(each) for index, each in enumerate(parameters) if each.requires_grad}
+        return gradients

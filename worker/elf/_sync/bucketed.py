@@ -12,49 +12,54 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 
-from elf._comm.arrays import fits_side_channel
+from elf._comm.arrays import fits_control_channel
 from elf._comm.collectives import allgather_v
 from elf._comm.group import Group
 from elf._comm.reductions import allreduce
-from elf._sync.buckets import Bucket, make_buckets
+from elf._sync.buckets import GradBucket, make_buckets
+from elf._sync.reducer import Gradients, accumulate
 from elf_proto._errors import CollectiveError, UsageError
 
 
-class Gradients:
-    def __init__(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
-        self._parameters = parameters
-        self._at_start = {i for i, p in enumerate(parameters) if p.requires_grad and p.numel()} - sparse
+class BucketedReducer:
+    """A `Reducer` of whole parameters. With `keep_local`, no gradient goes into a bucket: see `take_local`."""
+
+    def __init__(self, model: nn.Module, parameters: Sequence[torch.Tensor], *, keep_local: bool) -> None:
+        self._parameters, self._keep_local = parameters, keep_local
+        embeddings = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+        sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
+        self._at_start = {i for i, p in enumerate(parameters) if p.requires_grad and p.numel() and p not in sparse}
         self._hooks: dict[int, torch.utils.hooks.RemovableHandle] = {}
         self._unhooked = set(range(len(parameters)))
         self._group: Group | None = None
         self._bucketed: set[int] = set()
-        self._buckets: list[Bucket] = []
+        self._buckets: list[GradBucket] = []
         self._slots: dict[int, tuple[int, torch.Tensor]] = {}  # a parameter's bucket, and its place there
         self._works: list[Any] = []
-        self.open = False  # from the start of an attempt until it is committed or dropped
+        self._open = False  # from the start of an attempt until it is committed or dropped
         self._in_backward = False
         self._expected = [0] * len(parameters)
         self._reset()
 
     def _reset(self) -> None:
-        self.loose: dict[int, torch.Tensor] = {}
+        self._loose: Gradients = {}
         self._filled: set[int] = set()
         self._arrived = [0] * len(self._parameters)
         self._awaited = [sum(self._expected[index] for index in bucket.indices) for bucket in self._buckets]
         self._sent = 0
         self._last_part = False
 
-    def begin(self, group: Group, *, use_buckets: bool) -> None:
-        """Clears the gradients for a new attempt."""
+    def begin(self, group: Group) -> None:
         for parameter in self._parameters:
             parameter.grad = None
         if group is not self._group:
             # Joiners know nothing of what the others have learned, so all go back to what they have in common.
             self._group = group
-            self._lay_out(self._at_start if use_buckets else set())
+            self._lay_out(set() if self._keep_local or group.size == 1 else self._at_start)
         self._reset()
-        self.open = True
+        self._open = True
 
     def _lay_out(self, indices: set[int]) -> None:
         # A collective that was abandoned may still write to its bucket.
@@ -80,7 +85,7 @@ class Gradients:
 
     def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
         if not self._in_backward:
-            if self.open:
+            if self._open:
                 raise UsageError("inside the inner loop, call step.backward(loss) and not loss.backward()")
             return
         gradient, parameter.grad = parameter.grad, None
@@ -88,7 +93,7 @@ class Gradients:
             return
         number, view = self._slots.get(index, (-1, gradient))
         if number < self._sent or gradient.is_sparse:
-            self.loose[index] = add(self.loose[index], gradient) if index in self.loose else gradient
+            self._loose[index] = accumulate(self._loose[index], gradient) if index in self._loose else gradient
         elif index in self._filled:
             view.add_(gradient)
         else:
@@ -117,24 +122,22 @@ class Gradients:
             self._works.append(self._group.start_allreduce(bucket.flat))
         self._sent += 1
 
-    def _is_small(self, bucket: Bucket) -> bool:
-        """Such a one waits until the end, and goes through the side channel in a tenth of gloo's time."""
+    def _is_small(self, bucket: GradBucket) -> bool:
+        """Such a one waits until the end, and goes through the control channel in a tenth of gloo's time."""
         assert self._group
-        return fits_side_channel(bucket.flat, self._group.size)
+        return fits_control_channel(bucket.flat, self._group.size)
 
-    def flush(self) -> list[Any]:
-        """Sends the remaining buckets. Returns what the other members must know in order to `finish`."""
+    def start_reduce(self) -> list[Any]:
         while self._sent < len(self._buckets):
             self._send_next()
         unfilled = [] if len(self._filled) == len(self._bucketed) else list(self._bucketed - self._filled)
-        return [unfilled, [[index, g.sparse_dim() if g.is_sparse else 0] for index, g in self.loose.items()]]
+        return [unfilled, [[index, g.sparse_dim() if g.is_sparse else 0] for index, g in self._loose.items()]]
 
-    def finish(self, reports: Sequence[Sequence[Any]]) -> dict[int, torch.Tensor]:
-        """The sums, for each parameter that had a gradient on some member."""
+    def finish_reduce(self, reports: Sequence[Sequence[Any]]) -> Gradients:
         group = self._group
         assert group
         if group.size == 1:
-            return self.loose
+            return self._loose
         for bucket in filter(self._is_small, self._buckets):
             allreduce(group, bucket.flat, "sum")
         group.wait(self._works)
@@ -155,8 +158,8 @@ class Gradients:
 
     def _sum_dense(self, group: Group, index: int) -> torch.Tensor:
         total = torch.zeros_like(self._parameters[index])
-        if index in self.loose:
-            total += self.loose.pop(index)
+        if index in self._loose:
+            total += self._loose.pop(index)
         allreduce(group, total, "sum")
         return total
 
@@ -164,30 +167,24 @@ class Gradients:
         parameter = self._parameters[index]
         places = torch.empty((0, dims), dtype=torch.int64, device=parameter.device)
         values = parameter.new_empty((0, *parameter.shape[dims:]))
-        if index in self.loose:
-            own = self.loose.pop(index).coalesce()
+        if index in self._loose:
+            own = self._loose.pop(index).coalesce()
             places, values = own.indices().T, own.values()
         gathered: list[Any] = [allgather_v(group, each, None, "broadcast")[0] for each in (places, values)]
         return torch.sparse_coo_tensor(gathered[0].T.contiguous(), gathered[1], parameter.shape, check_invariants=False)
 
-    def take_loose(self) -> dict[int, torch.Tensor]:
-        loose, self.loose = self.loose, {}
+    def take_local(self) -> Gradients:
+        loose, self._loose = self._loose, {}
         return loose
 
-    def end(self, sums: dict[int, torch.Tensor], factor: float = 1.0) -> None:
-        """Puts the step's gradients on their parameters."""
-        self.open, self.loose = False, {}
+    def end(self, sums: Gradients, factor: float = 1.0) -> None:
+        self._open, self._loose = False, {}
         if factor != 1 and sums:
             torch._foreach_mul_(list(sums.values()), factor)
         for index, gradient in sums.items():
             self._parameters[index].grad = gradient
 
     def close(self) -> None:
-        self.open = False
+        self._open = False
         for hook in self._hooks.values():
             hook.remove()
-
-
-def add(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
-    """Uses up both."""
-    return term.add_(total) if total.is_sparse and not term.is_sparse else total.add_(term)

@@ -10,7 +10,7 @@ _FIRST_BYTES = 1 << 20
 _LATER_BYTES = 25 << 20
 
 
-class Bucket:
+class GradBucket:
     def __init__(self, parameters: Sequence[torch.Tensor], indices: list[int]) -> None:
         self.indices = indices
         like = parameters[indices[0]]
@@ -24,7 +24,7 @@ class Bucket:
         ]
 
 
-def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[Bucket]:
+def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[GradBucket]:
     """Buckets for those parameters, last parameters first, which is roughly the order of a backward pass."""
     full: list[list[int]] = []
     filling: dict[torch.dtype, list[int]] = {}
@@ -36,7 +36,12 @@ def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[
         if filled[dtype] >= (_LATER_BYTES if full or parameters[index].is_cpu else _FIRST_BYTES):
             full.append(filling.pop(dtype))
             del filled[dtype]
-    return [Bucket(parameters, members) for members in [*full, *filling.values()]]
+    buckets = [GradBucket(parameters, members) for members in [*full, *filling.values()]]
+    if buckets and buckets[0].flat.is_cpu:
+        # Gradients are freed as they reach their buckets. Until glibc has seen one larger block freed, it gives their
+        # pages back to the kernel in every step, which costs a tenth of a small model's time. This touches no page.
+        torch.empty(min(sum(bucket.flat.nbytes for bucket in buckets), _LATER_BYTES), dtype=torch.uint8, device="cpu")
+    return buckets
 
 
 def _padded(parameter: torch.Tensor) -> int:

@@ -16,7 +16,7 @@ _STATISTICS = ("running_mean", "running_var")
 _COUNTER = "num_batches_tracked"
 
 
-class Statistics:
+class BatchNormStats:
     """Those of all BatchNorm layers, handled as one vector."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -47,11 +47,11 @@ class Statistics:
         for buffers, pieces in zip(self._live(), self._pieces, strict=True):
             torch._foreach_copy_(buffers, pieces)
 
-    def remember(self) -> None:
+    def snapshot(self) -> None:
         if self.layers:
             self._values, self._counts = self._read()
 
-    def undo(self) -> None:
+    def roll_back(self) -> None:
         if self.layers:
             self._write(self._values, self._counts)
 
@@ -80,7 +80,7 @@ class Statistics:
 
 
 class OtherBuffers:
-    def __init__(self, model: nn.Module, statistics: Statistics) -> None:
+    def __init__(self, model: nn.Module, statistics: BatchNormStats) -> None:
         layers = set(statistics.layers)
         self._places = [
             (module._buffers, name)
@@ -95,10 +95,10 @@ class OtherBuffers:
     def _live(self) -> list[Any]:
         return [buffers[name] for buffers, name in self._places]
 
-    def remember(self) -> None:
+    def snapshot(self) -> None:
         self._before = [buffer.detach().clone() for buffer in self._live()]
 
-    def undo(self) -> None:
+    def roll_back(self) -> None:
         self.assign(dict(enumerate(self._before)))
 
     def changed(self) -> list[int]:

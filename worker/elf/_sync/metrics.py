@@ -1,10 +1,10 @@
 """A step's loss and sums. They stay on the device until someone needs them, and are added up in batch order."""
 
 import functools
+import math
 import numbers
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,29 @@ import torch
 from elf_proto._errors import UsageError
 
 
-@dataclass
-class PartTally:
-    weight: float | None = None
-    losses: list[torch.Tensor] = field(default_factory=list)
-    sums: dict[str, Any] = field(default_factory=dict)
+class PartMetrics:
+    def __init__(self) -> None:
+        self.weight: float | None = None
+        self._losses: list[torch.Tensor] = []
+        self._sums: dict[str, Any] = {}
+
+    @property
+    def has_loss(self) -> bool:
+        return bool(self._losses)
+
+    def weigh(self, weight: float | torch.Tensor | None, samples: int) -> float:
+        """Takes what `step.backward` was given, and returns the part's weight."""
+        if weight is not None:
+            weight = _checked_weight(weight)
+            if self.weight not in (None, weight):
+                raise UsageError(f"a part has one weight, but step.backward was given {self.weight} and then {weight}")
+            self.weight = weight
+        elif self.weight is None:
+            self.weight = float(samples)
+        return self.weight
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        self._losses.append(loss.detach())
 
     def add(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -26,24 +44,24 @@ class PartTally:
             value = torch.tensor(value.tolist(), dtype=torch.float64 if value.dtype.kind == "f" else torch.int64)
         elif not isinstance(value, numbers.Real):
             raise UsageError(f"step.add takes numbers and tensors, but {name} is a {type(value).__name__}")
-        self.sums[name] = self.sums.get(name, 0) + value
+        self._sums[name] = self._sums.get(name, 0) + value
 
     def plain(self) -> list[Any]:
         """As JSON can carry it. This waits for the device."""
-        sums = {name: v.tolist() if isinstance(v, torch.Tensor) else v for name, v in self.sums.items()}
-        return [self.weight or 0.0, sum(loss.item() for loss in self.losses), sums]
+        sums = {name: v.tolist() if isinstance(v, torch.Tensor) else v for name, v in self._sums.items()}
+        return [self.weight or 0.0, sum(loss.item() for loss in self._losses), sums]
 
 
-class Tally:
-    """Of the whole batch. Each part is a `PartTally`, or its plain form."""
+class StepMetrics:
+    """Of the whole batch. Each part is a `PartMetrics`, or its plain form."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts = parts
-        self.weight: float = sum((p.weight or 0.0) if isinstance(p, PartTally) else p[0] for p in parts)
+        self.weight: float = sum((p.weight or 0.0) if isinstance(p, PartMetrics) else p[0] for p in parts)
 
     @functools.cached_property
     def _plain(self) -> list[list[Any]]:
-        return [part.plain() if isinstance(part, PartTally) else part for part in self._parts]
+        return [part.plain() if isinstance(part, PartMetrics) else part for part in self._parts]
 
     @functools.cached_property
     def loss(self) -> float:
@@ -59,3 +77,13 @@ class Tally:
                     torch.from_numpy(np.array(value)) if isinstance(value, list) else value
                 )
         return {name: functools.reduce(operator.add, values) for name, values in terms.items()}
+
+
+def _checked_weight(weight: float | torch.Tensor) -> float:
+    try:
+        value = float(weight.detach() if isinstance(weight, torch.Tensor) else weight)
+    except (TypeError, ValueError, RuntimeError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise UsageError(f"weight must be one finite number, zero or more, such as a count of tokens; not {weight!r}")
+    return value

@@ -11,7 +11,7 @@ import torch
 
 from elf._comm.group import Group
 from elf._comm.transfer import broadcast_value
-from elf._sync.bucketed import add
+from elf._sync.reducer import accumulate
 
 Terms: TypeAlias = dict[int, torch.Tensor]
 
@@ -47,7 +47,7 @@ class OrderedSum:
 
 def _merge(left: Terms, right: Terms) -> Terms:
     for key, term in right.items():
-        left[key] = _canonical(add(left[key], term)) if key in left else term
+        left[key] = _canonical(accumulate(left[key], term)) if key in left else term
     return left
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from elf._base import codec
-from elf._base.seeding import derive, seed_generators
+from elf._base.seeding import derive_seed, seed_generators
 from elf._comm.group import Group
 from elf._data.loader import Loader, Request
 from elf._data.shares import even_share
@@ -29,7 +29,7 @@ class Evaluation:
         self._numbers = range(-(-length // size))
         self._results: dict[int, dict[str, Any]] = {}
 
-    def together(self, group: Group) -> None:
+    def run(self, group: Group) -> None:
         call = f"trainer.evaluate() of {self._length} samples in micro-batches of {self._size}"
         self._share(group, call, self._results)
         missing = self._missing()
@@ -38,7 +38,7 @@ class Evaluation:
         self._compute(own, lambda: group.error is not None)
         self._share(group, "the results of an evaluation", {n: self._results[n] for n in own if n in self._results})
 
-    def alone(self) -> None:
+    def run_alone(self) -> None:
         self._compute(self._missing(), lambda: False)
 
     def totals(self) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class Evaluation:
                 return
             following = itertools.islice(numbers, place + 1, None)
             batch = self._loader.load(self._request(number), map(self._request, following))
-            seed_generators(derive(self._seed, "forward", number), self._device)
+            seed_generators(derive_seed(self._seed, "forward", number), self._device)
             result = self._fn(batch)
             if not isinstance(result, Mapping):
                 raise UsageError(f"fn must return a dict of sums or lists, not a {type(result).__name__}")
@@ -80,7 +80,7 @@ class Evaluation:
 
     def _request(self, number: int) -> Request:
         indices = range(number * self._size, min((number + 1) * self._size, self._length))
-        return Request(derive(self._seed, "load", number), list(indices))
+        return Request(derive_seed(self._seed, "load", number), list(indices))
 
 
 def _term(name: str, value: Any) -> Any:

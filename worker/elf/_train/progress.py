@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and a log line now and then elsewhere."""
+"""Reports each step: to the controller, and as a progress bar on a terminal or a log line now and then elsewhere."""
 
 import math
 import sys
@@ -8,36 +8,44 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from structlog.typing import FilteringBoundLogger
 
-from elf._client.telemetry import Meter
-from elf._sync.metrics import Tally
+from elf._client.participant import Round
+from elf._client.telemetry import Telemetry
+from elf._data.source import BatchSource
+from elf._sync.context import StepResult
 
 _UPDATE_SECONDS = 0.5  # reading the loss may wait for the GPU, so it is not done at every step
 _LINE_SECONDS = 10.0
 
 
-class Reporter:
-    def __init__(self, meter: Meter, log: FilteringBoundLogger, total_steps: int, *, visible: bool) -> None:
-        self._meter, self._log, self._total, self._visible = meter, log, total_steps or None, visible
+class ProgressReporter:
+    def __init__(self, telemetry: Telemetry, log: FilteringBoundLogger, total_steps: int, *, visible: bool) -> None:
+        self._telemetry, self._log, self._total, self._visible = telemetry, log, total_steps or None, visible
         self._updated = self._logged = -math.inf
         self._bar: Progress | None = None
 
-    def committed(self, steps: int, tally: Tally, *, workers: int, leader: bool) -> None:
+    def report(self, source: BatchSource, round_: Round, result: StepResult) -> None:
+        """After each commit."""
+        self._telemetry.record_step(
+            samples_so_far=source.samples, batch_size=source.batch_size, compute_seconds=result.compute_seconds
+        )
+        steps, metrics, workers = source.step, result.metrics, round_.world_size
         now, last = time.monotonic(), steps == self._total
         if now - self._updated < _UPDATE_SECONDS and not last:
             return
-        self._updated, self._meter.loss = now, tally.loss
+        self._updated = now
+        self._telemetry.record_loss(metrics.loss)
         step = f"{steps}/{self._total}" if self._total else str(steps)
-        rate = self._meter.samples_per_second
+        rate = self._telemetry.samples_per_second
         rate = round(rate) if rate >= 10 else round(rate, 2)
-        if not (self._visible and leader):
+        if not (self._visible and round_.rank == 0):
             self.close()
         elif sys.stderr.isatty():
             plural = "s" * (workers > 1)
-            self._draw(steps, f"step {step}  loss {tally.loss:.4g}  {rate:,} samples/s  {workers} worker{plural}")
+            self._draw(steps, f"step {step}  loss {metrics.loss:.4g}  {rate:,} samples/s  {workers} worker{plural}")
         elif last or now - self._logged >= _LINE_SECONDS:
             self._logged = now
             self._log.info(
-                "progress", step=step, loss=float(f"{tally.loss:.4g}"), samples_per_second=rate, workers=workers
+                "progress", step=step, loss=float(f"{metrics.loss:.4g}"), samples_per_second=rate, workers=workers
             )
 
     def _draw(self, steps: int, text: str) -> None:

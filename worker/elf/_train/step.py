@@ -1,39 +1,37 @@
 """What the user's loop holds during one step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from enum import Enum, auto
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from elf._data.schedule import Cursor, Plan
 from elf._sync.attempt import Attempt
-from elf._sync.metrics import Tally
+from elf._sync.metrics import StepMetrics
+from elf._train.engine import NO_PART, StepEngine
+from elf._train.record import StepRecord
 from elf_proto._errors import UsageError
-
-_INDICES_SHOWN = 512
-
-
-class Stage(Enum):
-    NEW = auto()
-    RUNNING = auto()
-    COMMITTED = auto()
 
 
 class Step:
     """One global batch. Iterating over it gives this worker's parts, and ends once the step is committed."""
 
-    def __init__(self, plan: Plan, cursor: Cursor, parts: Callable[["Step"], Iterator[Any]]) -> None:
-        self._plan, self._cursor, self._parts = plan, cursor, parts
-        self._stage = Stage.NEW
-        self._attempt: Attempt | None = None  # while the user's code has a part
-        self._tally: Tally | None = None
+    def __init__(self, engine: StepEngine, record: StepRecord) -> None:
+        self._engine, self._record = engine, record
 
     def __iter__(self) -> Iterator[Any]:
-        if self._stage is not Stage.NEW:
-            raise UsageError("a step's inner loop runs once: do all of the work on a part in one `for part in step:`")
-        self._stage = Stage.RUNNING
-        return self._parts(self)
+        self._record.start()
+        return self._parts()
+
+    def _parts(self) -> Iterator[Any]:
+        try:
+            while True:
+                while (part := self._engine.next_part()) is not NO_PART:
+                    yield part
+                    del part  # before the next is loaded
+                if self._engine.commit():
+                    return
+        finally:
+            self._engine.leave_part()
 
     def backward(
         self,
@@ -66,43 +64,31 @@ class Step:
 
     @property
     def index(self) -> int:
-        return self._cursor.step
+        return self._record.batch.step
 
     @property
     def epoch(self) -> int:
-        return self._cursor.epoch
+        return self._record.batch.epoch
 
     @property
     def ends_epoch(self) -> bool:
-        return self._plan.after(self._cursor).epoch > self.epoch
+        return self._record.batch.ends_epoch
 
     @property
     def is_last(self) -> bool:
-        return self._plan.is_over(self._plan.after(self._cursor))
+        return self._record.batch.is_last
 
     @property
     def indices(self) -> list[int]:
         """The whole batch's dataset indices, in order."""
-        return self._plan.indices(self._cursor, range(self._plan.size(self._cursor)))
-
-    def _shown_indices(self) -> str:
-        indices = self.indices
-        more = f" and {len(indices) - _INDICES_SHOWN} more" if len(indices) > _INDICES_SHOWN else ""
-        return f"{indices[:_INDICES_SHOWN]}{more}"
-
-    def _refuse_unfinished(self) -> NoReturn:
-        what = "skipped" if self._stage is Stage.NEW else "broken out of"
-        raise UsageError(
-            f"the inner loop of step {self.index} was {what}: run `for part in step:` to its end in every step. "
-            "To pass over a part use `continue`, and to stop, `break` after the inner loop"
-        )
+        return self._record.batch.indices()
 
     def _inside(self, method: str) -> Attempt:
-        if self._attempt is None:
+        if (attempt := self._engine.attempt_in(self._record)) is None:
             raise UsageError(f"step.{method}() belongs inside the inner loop, `for part in step:`")
-        return self._attempt
+        return attempt
 
-    def _after(self, attribute: str) -> Tally:
-        if self._tally is None:
+    def _after(self, attribute: str) -> StepMetrics:
+        if self._record.metrics is None:
             raise UsageError(f"step.{attribute} is known only once the inner loop has run to its end")
-        return self._tally
+        return self._record.metrics

@@ -2,9 +2,8 @@
 
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -13,27 +12,32 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from elf._base import settings as _settings
 from elf._base.files import save_atomically
-from elf._base.seeding import derive, seed_generators
-from elf._base.settings import whole_number
-from elf._base.signals import Signals
-from elf._client.session import Session, Terms
+from elf._base.seeding import derive_seed, deterministic_algorithms
+from elf._base.settings import optional_whole_number, resolve, seconds, whole_number
+from elf._base.signals import LeaveHandler
+from elf._client.participant import JobSpec, Participant, Round
+from elf._client.session import Session
+from elf._client.telemetry import Telemetry
+from elf._comm.faults import FaultPlan
 from elf._comm.group import Group
-from elf._data.indexed import Feed
+from elf._data.indexed import IndexedSource
 from elf._data.loader import Loader, length_of
-from elf._data.schedule import Order, Plan, describe_split
-from elf._state.checkpoints import Checkpoints
-from elf._state.manager import Keeper
-from elf._state.training_state import Replica
-from elf._sync.attempt import Workbench
-from elf._train.ending import Ending
+from elf._data.schedule import BatchSchedule, Order
+from elf._data.source import BatchSource
+from elf._state.checkpoints import Checkpointer
+from elf._state.manager import StateManager
+from elf._state.training_state import TrainingState
+from elf._sync.bucketed import BucketedReducer
+from elf._sync.context import StepContext
+from elf._train.config import LoopConfig
+from elf._train.engine import NoStepLeft, StepEngine
 from elf._train.evaluation import Evaluation, eval_mode
-from elf._train.loop import Habits, Loop, LoopOver
-from elf._train.progress import Reporter
-from elf._train.step import Stage, Step
-from elf.testing import FaultPlan
+from elf._train.progress import ProgressReporter
+from elf._train.record import Stage
+from elf._train.step import Step
 from elf_proto._errors import UsageError
+from elf_proto._log import get_logger
 
 
 class Trainer:
@@ -64,32 +68,36 @@ class Trainer:
         faults: FaultPlan | None = None,
         **worker_options: Any,
     ) -> None:
-        self._replica = Replica(model, optimizer, {} if state is None else state, scaler, sync_frozen=sync_frozen)
+        self._training = TrainingState(
+            model, optimizer, {} if state is None else state, scaler, sync_frozen=sync_frozen
+        )
         for option, instead in (("device", "the device is the model's"), ("shards_per_batch", "use batch_size")):
             if option in worker_options:
                 raise UsageError(f"a Trainer takes no {option}: {instead}")
         if checkpoint_every is not None and checkpoint_dir is None:
             raise UsageError("checkpoint_every needs a checkpoint_dir")
-        self._checkpoint_every = (
-            None if checkpoint_every is None else whole_number("checkpoint_every", checkpoint_every)
+        self._checkpoint_every = optional_whole_number("checkpoint_every", checkpoint_every)
+        self._drift_every = optional_whole_number("drift_every", drift_every)
+        self._deterministic, self._balance, self._show_progress = deterministic, balance, progress
+        settings = resolve(device=self._training.device, **worker_options)
+        self._log, self._telemetry = get_logger(worker=settings.name), Telemetry()
+        self._leave_handler = LeaveHandler(lambda reason: self._participant.leave(reason))
+        self._participant: Participant = Session(
+            settings, faults, self._telemetry, seconds("leave_timeout", leave_timeout), self._leave_handler.interrupt
         )
-        self._drift_every = None if drift_every is None else whole_number("drift_every", drift_every)
-        self._deterministic, self._balance, self._progress = deterministic, balance, progress
-        session = self._session = Session(_settings.resolve(device=self._replica.device, **worker_options), faults)
-        session.leave_timeout = _settings.seconds("leave_timeout", leave_timeout)
-        self._signals = Signals(session.leave)
-        session.on_leave_timeout = self._signals.hurry
-        self._checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, session.log, self._saved)
+        self._checkpointer = None
+        if checkpoint_dir is not None:
+            self._checkpointer = Checkpointer(checkpoint_dir, self._log, self._telemetry.record_checkpoint)
         self._resources: ExitStack | None = None
-        self._loop: Loop | None = None
-        self._wants_to_leave = False
+        self._engine: StepEngine | None = None
+        self._broken_out = False
 
     def __enter__(self) -> Self:
-        if self._resources or self._loop:
+        if self._resources or self._engine:
             raise UsageError("a Trainer is used once: make a new one")
         self._resources = ExitStack()
-        self._signals.install()
-        self._resources.callback(self._signals.restore)
+        self._leave_handler.install()
+        self._resources.callback(self._leave_handler.restore)
         return self
 
     def __exit__(
@@ -98,17 +106,17 @@ class Trainer:
         assert self._resources
         with self._resources:
             self._resources = None
-            if loop := self._loop:
+            if engine := self._engine:
                 try:
                     if error is None:
-                        loop.ending.break_out(loop.step)
+                        engine.stop()
                 except BaseException as raised:
                     error = raised
                     raise
                 finally:
-                    loop.ending.abandon(error, loop.step, alone=loop.alone)
-                    self._signals.deferring = True  # nothing may cut short a checkpoint that is being written
-        return isinstance(error, LoopOver)
+                    engine.abandon(error)
+                    self._leave_handler.defer_signals(True)  # nothing may cut short a checkpoint that is being written
+        return isinstance(error, NoStepLeft)
 
     def steps(
         self,
@@ -128,15 +136,14 @@ class Trainer:
 
         `batch_size` is global, and `epochs` and `max_steps` are the job's totals. `loader_options` are DataLoader's.
         """
-        resources, replica, session = self._resources, self._replica, self._session
-        if resources is None or session.joined:
+        if self._resources is None or self._participant.joined:
             raise UsageError("call steps() once, inside `with elf.Trainer(...) as trainer:`")
         if self._deterministic and micro_batch_size is None:
             raise UsageError("deterministic=True needs a micro_batch_size, so that the parts are always the same")
-        plan = Plan(
+        micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        schedule = BatchSchedule(
             length_of(dataset),
             batch_size=batch_size,
-            micro_batch_size=micro_batch_size,
             epochs=epochs,
             max_steps=max_steps,
             shuffle=shuffle,
@@ -144,31 +151,51 @@ class Trainer:
             seed=seed,
             drop_last=drop_last,
         )
-        loader = resources.enter_context(closing(Loader(dataset, replica.device, loader_options)))
-        bench = Workbench(replica, micro_batches=micro_batch_size is not None, deterministic=self._deterministic)
-        resources.callback(bench.gradients.close)
-        for optimizer in replica.optimizers:
+        source = IndexedSource(dataset, schedule, self._training.device, loader_options)
+        self._resources.callback(source.close)
+        self._engine = self._join(self._resources, source, schedule.seed, micro_batch_size)
+        return self._steps(self._engine)
+
+    def _join(self, resources: ExitStack, source: BatchSource, seed: int, micro_batch_size: int | None) -> StepEngine:
+        """Puts the engine together, and registers this worker with the controller."""
+        training, deterministic, log = self._training, self._deterministic, self._log
+        reducer = BucketedReducer(training.model, training.parameters, keep_local=deterministic)
+        resources.callback(reducer.close)
+        context = StepContext(
+            training.model,
+            training.parameters,
+            training.scaler,
+            reducer,
+            micro_batches=micro_batch_size is not None,
+            deterministic=deterministic,
+        )
+        for optimizer in training.optimizers:
             resources.enter_context(optimizer.register_step_pre_hook(self._check_update))
-        if self._deterministic:
-            resources.enter_context(_deterministic_algorithms())
+        if deterministic:
+            resources.enter_context(deterministic_algorithms())
 
-        # Unequal shares would change what BatchNorm sees, unless the micro-batches are fixed.
-        balance = self._balance and (bench.micro_batches or not bench.statistics.layers)
-        habits = Habits(self._checkpoint_every, self._drift_every, balance)
-        description = replica.describe() | plan.describe() | describe_split(dataset)
-        keeper = self._keeper = Keeper(bench, description, self._checkpoints, session.log)
-        terms = description | replica.describe_layout() | plan.describe_order() | self._describe_options(plan)
+        state = self._state = StateManager(training, source, self._checkpointer, log)
+        live = training.describe_live() | source.describe_live() | self._describe_options(micro_batch_size)
+        if self._checkpointer:
+            resources.callback(self._checkpointer.wait)
+        resources.callback(self._participant.close)
+        self._participant.join(
+            JobSpec(state.description | live, source.total_steps, self._checkpointer is not None, state.bootstrap)
+        )
 
-        if self._checkpoints:
-            resources.callback(self._checkpoints.wait)
-        resources.callback(session.close)
-        session.join(Terms(terms, plan.total_steps, self._checkpoints is not None, keeper.found))
-        reporter = Reporter(session.meter, session.log, plan.total_steps, visible=self._progress)
-        self._seed = plan.seed
-        ending = Ending(session, bench, keeper, self._signals, reporter)
-        self._loop = Loop(session, bench, keeper, plan, Feed(plan, loader), self._signals, reporter, ending, habits)
-        ending.left_by_choice, self._signals.deferring = self._wants_to_leave, True
-        return self._loop.steps()
+        balance = self._balance and not context.needs_even_shares
+        config = self._config = LoopConfig(seed, micro_batch_size, self._checkpoint_every, self._drift_every, balance)
+        progress = ProgressReporter(self._telemetry, log, source.total_steps, visible=self._show_progress)
+        return StepEngine(self._participant, source, context, state, self._leave_handler, progress, config, log)
+
+    def _steps(self, engine: StepEngine) -> Iterator[Step]:
+        while record := engine.begin_step():
+            try:
+                yield Step(engine, record)
+            except GeneratorExit:  # a `break`, or an exception: only the `with` block can tell which
+                self._broken_out = True
+                raise
+            engine.end_step()
 
     def evaluate(
         self, dataset: Any, fn: Callable[[Any], Mapping[str, Any]], *, micro_batch_size: int, **loader_options: Any
@@ -177,109 +204,89 @@ class Trainer:
 
         Every member calls this after a step's inner loop. `fn` runs in eval mode, without gradients.
         """
-        loop, device = self._between_steps("evaluate"), self._replica.device
+        engine, device = self._between_steps("evaluate"), self._training.device
         length, size = length_of(dataset), whole_number("micro_batch_size", micro_batch_size)
-        with closing(Loader(dataset, device, loader_options)) as loader, eval_mode(self._replica.model):
-            evaluation = Evaluation(loader, length, size, fn, derive(self._seed, "evaluation"), device)
-            if not loop.together(evaluation.together):
-                evaluation.alone()
-        seed_generators(derive(self._seed, "after an evaluation", self._keeper.cursor.step), device)
+        with closing(Loader(dataset, device, loader_options)) as loader, eval_mode(self._training.model):
+            evaluation = Evaluation(loader, length, size, fn, derive_seed(self._config.seed, "evaluation"), device)
+            if not engine.run_together(evaluation.run):
+                evaluation.run_alone()
+        engine.seed("after an evaluation", self._state.step)
         return evaluation.totals()
 
     def save(self, obj: Any, path: str | os.PathLike[str]) -> None:
         """`torch.save`, done atomically by one member. Every member calls this after a step's inner loop."""
-        loop, target = self._between_steps("save"), Path(path).expanduser()
+        engine, target = self._between_steps("save"), Path(path).expanduser()
 
         def write(group: Group) -> None:
             group.exchange("trainer.save()")
             if group.rank == 0:
                 save_atomically(obj, target)
 
-        if not loop.together(write) and self._session.is_leader:
+        if not engine.run_together(write) and self._participant.is_leader:
             save_atomically(obj, target)
 
     def leave(self) -> None:
         """Asks to leave. The loop ends once the others are ready to do without this worker."""
-        self._wants_to_leave = True
-        if self._loop:
-            self._loop.ending.left_by_choice = True
-        self._session.leave("it called leave()")
+        self._leave_handler.leave_voluntarily()
 
     @property
     def rank(self) -> int:
-        return self._group("rank").rank
+        return self._round("rank").rank
 
     @property
     def world_size(self) -> int:
-        return self._group("world_size").size
+        return self._round("world_size").world_size
 
     @property
     def is_leader(self) -> bool:
         """True on one member: rank 0 while the job runs, and afterwards the one that the controller has named."""
         self._finish_if_broken_out()
-        return self._loop is not None and self._loop.leads
+        return self._engine is not None and self._engine.is_leader
 
     @property
     def run_id(self) -> str:
         """The same on every member, across leaders and resumes."""
-        self._group("run_id")
-        return self._keeper.run_id
+        self._round("run_id")
+        return self._state.run_id
 
-    def _describe_options(self, plan: Plan) -> dict[str, str]:
+    def _describe_options(self, micro_batch_size: int | None) -> dict[str, str]:
         """Live members must agree on these, but a resume may change them."""
         options = {
-            "micro_batch_size": plan.micro_batch_size,
+            "micro_batch_size": micro_batch_size,
             "deterministic": self._deterministic,
             "drift_every": self._drift_every,
             "balance": self._balance,
         }
-        if self._deterministic and self._replica.device.type == "cpu":
+        if self._deterministic and self._training.device.type == "cpu":
             options["torch.get_num_threads()"] = torch.get_num_threads()
         return {name: str(value) for name, value in options.items()}
 
-    def _group(self, attribute: str) -> Group:
-        if self._loop is None or self._loop.group is None:
+    def _round(self, attribute: str) -> Round:
+        if self._engine is None or self._engine.round is None:
             raise UsageError(f"trainer.{attribute} is known from this worker's first step on")
-        return self._loop.group
+        return self._engine.round
 
-    def _between_steps(self, method: str) -> Loop:
+    def _between_steps(self, method: str) -> StepEngine:
         self._finish_if_broken_out()
-        loop = self._loop
-        if loop is None or not (loop.ending.over or (loop.step and loop.step._stage is Stage.COMMITTED)):
+        engine = self._engine
+        if engine is None or not (engine.ended or engine.stage is Stage.COMMITTED):
             raise UsageError(f"trainer.{method}() belongs after a step's inner loop, on every member")
-        return loop
+        return engine
 
     def _finish_if_broken_out(self) -> None:
         # While an exception is on its way out, the loop did not end by a `break`.
-        if self._loop and self._loop.broken_out and sys.exception() is None:
-            self._loop.ending.break_out(self._loop.step)
+        if self._engine and self._broken_out and sys.exception() is None:
+            self._engine.stop()
 
     def _check_update(self, optimizer: Optimizer, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
-        step = self._loop and not self._loop.ending.over and self._loop.step
-        if step and any(map(callable, [*arguments, options.get("closure")])):
+        stage = self._engine.stage if self._engine else None
+        if stage and any(map(callable, [*arguments, options.get("closure")])):
             raise UsageError(
                 "a closure would compute gradients on this worker alone: call optimizer.step() without one. "
                 "For an optimizer that needs one, such as LBFGS, use elf.Worker and allreduce in the closure"
             )
-        if step and step._stage is not Stage.COMMITTED:
+        if stage and stage is not Stage.COMMITTED:
             raise UsageError(
                 "optimizer.step() belongs after the inner loop, `for part in step:`, has run to its end: "
                 "only then is the gradient that of the whole batch. Do not skip that loop or break out of it"
             )
-
-    def _saved(self) -> None:
-        self._session.meter.checkpointed_at = time.monotonic()
-
-
-@contextmanager
-def _deterministic_algorithms() -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    enabled, benchmark = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=warn_only)
-    torch.backends.cudnn.benchmark = False
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-        torch.backends.cudnn.benchmark = benchmark

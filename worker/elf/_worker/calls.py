@@ -7,19 +7,21 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from elf._client.session import Session
-from elf._comm.group import Group, Mismatch
+from elf._comm.group import CallMismatch, Group
 from elf_proto._errors import CollectiveError, UsageError
+from elf_proto._log import get_logger
 
 _T = TypeVar("_T")
 
 _EXPLANATION_SECONDS = 5.0
 
 
-class Calls:
+class CallQueue:
     """`group_for(call)` gives the open batch's group, or raises why that call is out of order."""
 
-    def __init__(self, session: Session, group_for: Callable[[str], Group]) -> None:
+    def __init__(self, session: Session, worker: str, group_for: Callable[[str], Group]) -> None:
         self._session, self._group_for = session, group_for
+        self._log = get_logger(worker=worker)
         self._executor = ThreadPoolExecutor(1, "elf-collectives", initializer=self._note_thread)
         self._thread: threading.Thread | None = None
         self._newest: Future[Any] | None = None
@@ -66,9 +68,9 @@ class Calls:
 
     def _attempt(self, group: Group, call: str, operation: Callable[[Group], _T]) -> _T:
         try:
-            group.scripted(call.removesuffix("_v"))
+            group.inject_fault(call.removesuffix("_v"))
             return operation(group)
-        except (Mismatch, UsageError):
+        except (CallMismatch, UsageError):
             raise
         except CollectiveError as error:
             raise CollectiveError(self._explain(group)) from error.__cause__
@@ -89,7 +91,7 @@ class Calls:
             if done is not None:
                 done()
         except Exception as error:
-            self._session.log.error("a done callback raised", reason=repr(error))
+            self._log.error("a done callback raised", reason=repr(error))
 
     def _note_thread(self) -> None:
         self._thread = threading.current_thread()

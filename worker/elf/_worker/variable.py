@@ -8,14 +8,14 @@ import torch
 from elf._comm import collectives, reductions
 from elf._comm.arrays import Array, assign, check, describe
 from elf._comm.group import Group
-from elf._worker.calls import Calls
+from elf._worker.calls import CallQueue
 from elf_proto._errors import UsageError
 
 
 class Variable:
     """A named collective: a broadcast from rank 0 if its kind is "global", a sum if it is "weight"."""
 
-    def __init__(self, name: str, kind: str, calls: Calls, device: torch.device) -> None:
+    def __init__(self, name: str, kind: str, calls: CallQueue, device: torch.device) -> None:
         self.name, self.kind = name, kind
         self._calls, self._device = calls, device
         self._call = "allreduce" if kind == "weight" else "broadcast"

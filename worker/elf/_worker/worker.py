@@ -9,16 +9,18 @@ import torch
 from elf._base import codec
 from elf._base.codec import Encoded
 from elf._base.settings import checked_name, resolve, whole_number
-from elf._client.session import Round, Session, Terms
+from elf._client.participant import JobSpec, Round
+from elf._client.session import Session
+from elf._client.telemetry import Telemetry
 from elf._comm import collectives, reductions
 from elf._comm.arrays import Array
+from elf._comm.faults import FaultPlan
 from elf._comm.group import Group
-from elf._comm.transfer import deliver
+from elf._comm.transfer import send_value
 from elf._data.shares import even_share
 from elf._protocol.member import Position
-from elf._worker.calls import Calls
+from elf._worker.calls import CallQueue
 from elf._worker.variable import Variable
-from elf.testing import FaultPlan
 from elf_controller import Controller
 from elf_proto._errors import CollectiveError, ElfError, Evicted, UsageError
 
@@ -58,15 +60,16 @@ class Worker:
                 raise UsageError(f"shards_per_batch is {shards_per_batch}; the limit is {_MAX_SHARDS_PER_BATCH}")
         if not isinstance(faults, FaultPlan | None):
             raise UsageError(f"faults must be an elf.testing.FaultPlan, not {faults!r}")
-        self._session = Session(settings, faults)
-        self._calls = Calls(self._session, lambda call: self._batch(call).group)
+        self._device = settings.device
+        self._session = Session(settings, faults, Telemetry(), leave_timeout=settings.controller_timeout)
+        self._calls = CallQueue(self._session, settings.name, lambda call: self._batch(call).group)
         self._shards_per_batch = shards_per_batch
         self._variables: list[Variable] = []
         self._open: Round | None = None
         self._last: Round | None = None
         self._version = 0
-        self._kept = codec.encode(None)
-        self._to_keep: tuple[int, Encoded] | None = None
+        self._saved = codec.encode(None)
+        self._to_save: tuple[int, Encoded] | None = None
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -91,7 +94,7 @@ class Worker:
         checked_name("variable's name", name)
         if any((variable.name, variable.kind) == (name, kind) for variable in self._variables):
             raise UsageError(f"the {kind} variable {name!r} was added twice")
-        self._variables.append(Variable(name, kind, self._calls, self._session.settings.device))
+        self._variables.append(Variable(name, kind, self._calls, self._device))
         return self._variables[-1]
 
     def add_global_variable(self, name: str) -> Variable:
@@ -107,10 +110,10 @@ class Worker:
         if self._session.joined or self._closed:
             raise UsageError("commit_and_join() can be called once, and not after close()")
         description = {f"the {variable.kind} variable {variable.name!r}": "present" for variable in self._variables}
-        description["the kind of device"] = self._session.settings.device.type
+        description["the kind of device"] = self._device.type
         description["shards_per_batch"] = str(self._shards_per_batch or "one a member")
         try:
-            self._session.join(Terms(description))
+            self._session.join(JobSpec(description))
         except BaseException:
             self.close()
             raise
@@ -143,11 +146,11 @@ class Worker:
 
     def _commit(self, round_: Round, timeout: float | None = None) -> bool:
         self._calls.drain()
-        self._open, to_keep, self._to_keep = None, self._to_keep, None
+        self._open, to_save, self._to_save = None, self._to_save, None
         step, shard = round_.position
         committed = self._session.commit(round_, Position(step + 1, shard + self._shard_count(round_)), timeout)
-        if committed and to_keep:
-            self._version, self._kept = to_keep
+        if committed and to_save:
+            self._version, self._saved = to_save
         return committed
 
     def _end_open_batch(self, timeout: float | None = None) -> None:
@@ -185,7 +188,7 @@ class Worker:
 
     # Collectives
 
-    def allreduce(self, x: _ArrayT, op: str | reductions.Reducer = "sum") -> _ArrayT:
+    def allreduce(self, x: _ArrayT, op: str | reductions.ReduceFunction = "sum") -> _ArrayT:
         """In place. `op` is sum, prod, min, max, band, bor, bxor, or a function `(a, b) -> c` folded in rank order."""
         self._calls.run("allreduce", lambda group: reductions.allreduce(group, x, op))
         return x
@@ -212,20 +215,19 @@ class Worker:
         def keep(group: Group) -> None:
             snapshot = codec.encode(value).copy()
             group.exchange("checkpoint()")  # or the members' versions could drift apart
-            self._to_keep = (self._version + 1, snapshot)
+            self._to_save = (self._version + 1, snapshot)
 
         self._calls.run("checkpoint", keep)
 
     def load_checkpoint(self) -> tuple[int, Any]:
         """The newest committed version and a copy of its value, or `(0, None)`."""
-        return self._calls.run("load_checkpoint", lambda group: (self._version, codec.fill(self._kept, group.device)))
+        return self._calls.run("load_checkpoint", lambda group: (self._version, codec.fill(self._saved, group.device)))
 
     def _share_checkpoint(self, group: Group) -> None:
         version = int(group.exchange("the checkpoint's version", b"%d" % self._version)[0])
-        donors = {rank: rank % group.holders for rank in range(group.holders, group.size)}
-        received = deliver(group, donors, lambda: self._kept) if version else None
-        if group.rank in donors:
-            self._version, self._kept = version, received.copy() if received else codec.encode(None)
+        received = send_value(group, group.state_senders, lambda: self._saved) if version else None
+        if group.rank in group.state_senders:
+            self._version, self._saved = version, received.copy() if received else codec.encode(None)
 
     # Endings
 
@@ -247,8 +249,7 @@ class Worker:
         try:
             if self._open and idle:
                 # The others may need nothing more than this vote to keep their batch.
-                self._session.leave_timeout = 2 * _CLOSING_SECONDS
-                self._session.leave("it closed")
+                self._session.leave("it closed", timeout=2 * _CLOSING_SECONDS)
                 with suppress(ElfError):
                     self._end_open_batch(_CLOSING_SECONDS)
         finally:

@@ -1,0 +1,80 @@
+"""The unit that joins, leaves and fails as one, as the training loop sees it."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from elf._comm.group import Group
+from elf._protocol.member import Outcome, Position
+
+
+class JobSpec(NamedTuple):
+    """What a worker tells the controller about its job."""
+
+    description: dict[str, str]
+    total_steps: int = 0
+    has_checkpoints: bool = False
+    # Called on the member that starts or resumes the job. Takes the position of the state in memory, if any, and
+    # returns that of the state which it has set up; None for fresh weights.
+    bootstrap: Callable[[Position | None], Position | None] = lambda held: held
+
+
+class Round(NamedTuple):
+    """Work that ends in one ballot: an attempt at a step, an evaluation, a transfer or a save."""
+
+    group: Group  # the processes that hold the same state as this one
+    rank: int  # among all processes that share a batch
+    world_size: int
+    position: Position
+    ballots: int
+    has_joiners: bool
+
+
+class Participant(Protocol):
+    """`Session` is one process taking part by itself. `leave` is safe anywhere; all else is the training thread's."""
+
+    @property
+    def joined(self) -> bool: ...
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How its newest membership has ended, if it has."""
+
+    @property
+    def is_holder(self) -> bool:
+        """Whether that membership has, or had, the job's state."""
+
+    @property
+    def is_leader(self) -> bool:
+        """Of a finished job."""
+
+    @property
+    def leaving(self) -> bool: ...
+
+    def join(self, spec: JobSpec) -> None:
+        """Returns once the controller has registered it, or raises why it has not."""
+
+    def begin(self, *, training: bool) -> Round | None:
+        """Waits for a group to work in. None if there is no further round for it.
+
+        Only a training round can begin with a change of members, or with its return from an eviction.
+        """
+
+    def commit(self, round_: Round, position: Position | None = None) -> bool:
+        """Holds the ballot, and says whether the round is committed. A training round gives the next `position`.
+
+        Raises `Evicted` if the job went on without it, so that it cannot know.
+        """
+
+    def check_gpu(self) -> bool:
+        """Whether its results can be trusted. If not, it has now quit."""
+
+    def leave(self, reason: str) -> None:
+        """Asks to be replaced. When its time is up, it goes anyway."""
+
+    def finish(self) -> None:
+        """Ends the job for all, unless that has gone on without it."""
+
+    def quit(self, exception: str | None = None) -> None:
+        """Goes now. If that is because of an exception, the controller is told."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,68 @@
+"""How a generation's members find each other: this worker's address, and the store in which they publish theirs."""
+
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import grpc
+from torch._C._distributed_c10d import Store
+
+from elf_proto import elf_pb2 as pb
+from elf_proto._client import Client
+from elf_proto._errors import UsageError
+
+
+class RendezvousStore(Store):
+    """One generation's keys, which live in the controller."""
+
+    def __init__(self, client: Client, rendezvous: pb.Rendezvous, timeout: float) -> None:
+        super().__init__()
+        self._client, self._rendezvous, self._seconds = client, rendezvous, timeout
+        self._values: dict[str, bytes] = {}
+        self._fetched = 0
+
+    def set(self, key: str, value: str | bytes) -> None:
+        entry = pb.Entry(key=key, value=value.encode() if isinstance(value, str) else bytes(value))
+        self._call(self._client.stub.PutKey, pb.PutKeyRequest(rendezvous=self._rendezvous, entry=entry))
+        self._values[key] = entry.value
+
+    def get(self, key: str) -> bytes:
+        if key not in self._values:
+            # The answer has every key put so far, which spares gloo a call for each rank.
+            request = pb.GetKeysRequest(rendezvous=self._rendezvous, wait_for=key, skip=self._fetched)
+            entries = self._call(self._client.stub.GetKeys, request).entries
+            self._fetched += len(entries)
+            self._values |= {entry.key: entry.value for entry in entries}
+        return self._values[key]
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def _call(self, method: Any, request: Any) -> Any:
+        try:
+            return method(request, timeout=self._seconds, metadata=self._client.metadata)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise TimeoutError(f"a member did not publish its address in {self._seconds:g} s") from None
+            raise self._client.explain(error) from None
+
+
+def own_address(client: Client, host: str | None) -> str:
+    """Where peers reach this worker: at `host`, or else at the address that routes to the controller."""
+    name = host or client.address.host
+    try:
+        found = socket.getaddrinfo(name, client.address.port, type=socket.SOCK_DGRAM)
+        # Gloo needs one family on all members, so where a name has both, all take IPv4.
+        family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if host:
+            return str(address[0])
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # picks a route and sends nothing
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise UsageError(f"cannot find this worker's address from {name!r}: {error}") from None

@@ -1,0 +1,227 @@
+"""The step engine: what a training loop calls, whether it is the user's two `for` loops or a framework's.
+
+while step := engine.begin_step():
+    step.start()
+    while True:
+        while (part := engine.next_part()) is not NO_PART:
+            engine.attempt_in(step).backward(...)
+        if engine.commit():
+            break
+    optimizer.step()
+    engine.end_step()
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Final
+
+from structlog.typing import FilteringBoundLogger
+
+from elf._base.seeding import derive_seed, seed_generators
+from elf._base.signals import LeaveHandler
+from elf._client.participant import Participant, Round
+from elf._comm.group import Group
+from elf._data.source import BatchSource
+from elf._protocol.member import Outcome, Position
+from elf._state.manager import StateManager
+from elf._sync.attempt import Attempt, Workload
+from elf._sync.context import StepContext, StepResult
+from elf._train.config import LoopConfig
+from elf._train.ending import Ending
+from elf._train.progress import ProgressReporter
+from elf._train.record import Stage, StepRecord
+from elf._train.rounds import Rounds, until_lost
+
+NO_PART: Final = object()  # None is a part, if that is what the user's collate_fn returns
+
+
+class NoStepLeft(BaseException):
+    """Leaves the `with` block from inside an inner loop, when there is no step left that could be committed."""
+
+
+@dataclass
+class _Work:
+    """An attempt, and how far this member is through its parts."""
+
+    attempt: Attempt
+    parts: Iterator[tuple[int, range]]
+    in_part: bool = False
+
+
+class StepEngine:
+    def __init__(
+        self,
+        participant: Participant,
+        source: BatchSource,
+        context: StepContext,
+        state: StateManager,
+        leave_handler: LeaveHandler,
+        progress: ProgressReporter,
+        config: LoopConfig,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self._participant, self._source, self._context, self._state = participant, source, context, state
+        self._leave_handler, self._progress, self._config, self._log = leave_handler, progress, config, log
+        self._rounds = Rounds(participant, source, state, config, log)
+        self._ending = Ending(participant, context, state, leave_handler, progress, log)
+        self._step: StepRecord | None = None
+        self._work: _Work | None = None
+        self._times_restored = self._members_lost = 0  # at the start of this step, and during it
+        leave_handler.defer_signals(True)
+
+    @property
+    def ended(self) -> bool:
+        return self._ending.over
+
+    @property
+    def stage(self) -> Stage | None:
+        """Of the step that is under way, if there is one."""
+        return self._step.stage if self._step and not self.ended else None
+
+    @property
+    def round(self) -> Round | None:
+        """The newest."""
+        return self._rounds.newest
+
+    @property
+    def is_leader(self) -> bool:
+        if self.ended:
+            return self._participant.is_leader
+        return self.round is not None and self.round.rank == 0 and self._participant.outcome is not Outcome.EVICTED
+
+    # From step to step
+
+    def begin_step(self) -> StepRecord | None:
+        """None at the job's end, or after the user's own `leave()`. Any other ending raises."""
+        if not self._begin_round():
+            return None
+        self.seed("before", self._source.step)
+        self._step = StepRecord(self._source.batch())
+        self._times_restored, self._members_lost = self._state.times_restored, 0
+        return self._step
+
+    def end_step(self) -> None:
+        """The user's update is done."""
+        assert self._step
+        self._step.require_committed()
+        self._step = None
+        self._state.confirm()
+        every, source = self._config.checkpoint_every, self._source
+        due = every and source.step % every == 0 and not source.exhausted
+        if due and self.is_leader and self._participant.check_gpu():
+            self._state.save_in_background()
+
+    def _begin_round(self) -> bool:
+        participant = self._participant
+        if self._rounds.begin_step():
+            return True
+        while self._state.is_final and not participant.outcome:
+            self._ending.finish()
+            if participant.outcome is Outcome.EVICTED and self._rounds.begin_step():
+                return True  # the job had gone on without this worker
+        self._ending.conclude(alone=self._alone)
+        return False
+
+    # Through the attempts at one step
+
+    def next_part(self) -> Any:
+        """This member's next part of the batch, or `NO_PART` when it is time to `commit`."""
+        assert self._step and self.round
+        work = self._work = self._work or self._begin_attempt(self._step, self.round.group)
+        if work.in_part:
+            self.leave_part()
+            work.attempt.end_part()
+        if self.round.group.error or (upcoming := next(work.parts, None)) is None:
+            return NO_PART
+        number, places = upcoming
+        self._leave_handler.allow_interrupts(True)
+        part = self._source.load(self._rounds.balancer, number, places)
+        work.attempt.begin_part()
+        self.seed("forward", self._source.step, places.start)
+        work.in_part = True
+        return part
+
+    def attempt_in(self, step: StepRecord) -> Attempt | None:
+        """What takes the losses and sums, while the user's code has a part of that step."""
+        return self._work.attempt if self._work and self._work.in_part and step is self._step else None
+
+    def leave_part(self) -> None:
+        """`next_part` does this itself. Call it when the user's code leaves the inner loop in any other way."""
+        self._leave_handler.allow_interrupts(False)
+        if self._work:
+            self._work.in_part = False
+
+    def commit(self) -> bool:
+        """Sums the members' results and holds the ballot. If false, `next_part` goes on with a new attempt."""
+        step, round_, work, self._work = self._step, self.round, self._work, None
+        assert step and round_ and work
+        if result := self._reduce_and_vote(step, round_, work.attempt):
+            self._apply(step, round_, result)
+            return True
+        self._context.drop()
+        if not self._begin_round():
+            raise NoStepLeft
+        assert self.round
+        if self._source.step != step.batch.step:  # it was evicted, and has come back further on
+            step.move_to(self._source.batch())
+        elif self.round.group.size < round_.group.size:
+            self._members_lost += 1
+            if self._members_lost > 1 or self._alone:
+                self._suspect(step)
+        return False
+
+    def _begin_attempt(self, step: StepRecord, group: Group) -> _Work:
+        share = self._rounds.balancer.share(step.batch.size)
+        workload = Workload(step.batch.size, [len(part) for part in share.parts], share.first, share.total)
+        return _Work(Attempt(self._context, group, workload, self._state.sample_weight), enumerate(share.parts))
+
+    def _reduce_and_vote(self, step: StepRecord, round_: Round, attempt: Attempt) -> StepResult | None:
+        source, state, group = self._source, self._state, round_.group
+        with until_lost():
+            attempt.start_reduce()
+            if group.device.type == "cuda" and group.size > 1:
+                source.prefetch(self._rounds.balancer)  # while the GPU finishes the backward pass
+            # What the user's code set before the inner loop, such as a learning rate, was lost in a restore.
+            restored = state.times_restored != self._times_restored
+            result = attempt.finish_reduce(state.training.hyperparameters, wants_hyperparameters=restored)
+            if self._participant.commit(round_, Position(source.step + 1, source.samples + step.batch.size)):
+                return result
+        return None
+
+    def _apply(self, step: StepRecord, round_: Round, result: StepResult) -> None:
+        self._state.commit(result)
+        self._context.commit(result)
+        step.commit(result.metrics)
+        self.seed("after", step.batch.step)
+        self._rounds.balancer.record(result.compute_seconds)
+        self._progress.report(self._source, round_, result)
+
+    def _suspect(self, step: StepRecord) -> None:
+        """A sample that kills a process outright would kill the survivors next, with no chance to save or say."""
+        if self.is_leader:
+            where = {"step": step.batch.step, "indices": step.describe_indices()}
+            self._log.warning("retrying a step that has cost workers", **where)
+            self._ending.save_if_possible()
+
+    # Between steps
+
+    def run_together(self, work: Callable[[Group], None]) -> bool:
+        """Repeats `work` until it is committed. False if this worker is no longer a member of a running job."""
+        return not self.ended and self._rounds.repeat(work)
+
+    def seed(self, purpose: str, *place: int) -> None:
+        seed_generators(derive_seed(self._config.seed, purpose, *place), self._state.training.device)
+
+    # Endings other than the last step
+
+    def stop(self) -> None:
+        """The user has left the loop, which ends the job for all."""
+        self._ending.stop_at(self._step)
+
+    def abandon(self, error: BaseException | None) -> None:
+        """Leaves the job to the others, unless it has ended."""
+        self._ending.abandon(error, self._step, alone=self._alone)
+
+    @property
+    def _alone(self) -> bool:
+        return self.round is not None and self.round.group.size == 1
