@@ -3,7 +3,7 @@
 from elf_controller._core import recovery
 from elf_controller._core.job import Job
 from elf_controller._core.leases import Leases
-from elf_controller._core.record import Record
+from elf_controller._core.record import JobRecord
 from elf_proto import elf_pb2 as pb
 from simulation.logic import Member
 
@@ -22,7 +22,7 @@ def _wrap(patch, owner, name):
 
 
 def _mishear(patch, distort):
-    @_wrap(patch, Job, "_hear_member")
+    @_wrap(patch, Job, "_on_member_status")
     def _(original, job, worker, status):
         heard = pb.Status()
         heard.CopyFrom(status)
@@ -47,7 +47,7 @@ def a_go_is_over_before_its_first_ballot(patch):
 
 @bug
 def a_fence_covers_one_generation(patch):
-    @_wrap(patch, Job, "_hear_report")
+    @_wrap(patch, Job, "_on_report")
     def _(original, job, worker, status):
         if status.generation == job.record.current.number:
             original(job, worker, status)
@@ -55,7 +55,7 @@ def a_fence_covers_one_generation(patch):
 
 @bug
 def a_leaver_is_released_at_its_goodbye(patch):
-    @_wrap(patch, Job, "_hear_report")
+    @_wrap(patch, Job, "_on_report")
     def _(original, job, worker, status):
         job._release(worker) if status.phase == pb.Status.RETIRED else original(job, worker, status)
 
@@ -73,24 +73,24 @@ def a_vote_one_short_is_worthless(patch):
 
 @bug
 def the_controller_never_gives_up(patch):
-    patch.setattr(Leases, "hopeless", lambda *_: False)
+    patch.setattr(Leases, "grace_is_over", lambda *_: False)
 
 
 @bug
 def a_go_is_not_stored(patch):
-    @_wrap(patch, Job, "_say_go")
+    @_wrap(patch, Job, "_issue_go")
     def _(original, job, proposal):
         original(job, proposal)
-        job._out.store = False
+        job._outbox._dirty = False
 
 
 @bug
 def a_proposals_number_is_not_stored(patch):
     @_wrap(patch, Job, "_propose")
     def _(original, job):
-        store = job._out.store
+        store = job._outbox._dirty
         original(job)
-        job._out.store = store
+        job._outbox._dirty = store
 
 
 @bug
@@ -103,7 +103,7 @@ def go_comes_before_the_builds(patch):
 
 @bug
 def everyone_leads(patch):
-    @_wrap(patch, Record, "verdict_for")
+    @_wrap(patch, JobRecord, "verdict_for")
     def _(original, record, worker):
         verdict = original(record, worker)
         verdict.leader = bool(record.leader)

@@ -1,7 +1,7 @@
 """The controller's shell, and the streams to it."""
 
 from elf_controller._core.job import Job
-from elf_controller._core.record import Record
+from elf_controller._core.record import JobRecord
 
 TICK = 0.25
 
@@ -34,9 +34,9 @@ class Host:
     def start(self):
         if self.stored is None:
             self._incarnations += 1
-            record = Record("job", f"file{self._incarnations}")
+            record = JobRecord("job", f"file{self._incarnations}")
         else:
-            record = Record.from_json(self.stored)
+            record = JobRecord.from_json(self.stored)
         self.job = Job(record, 1.0, self._world.now)
         self._run.referee.controller_started(record, fresh=self.stored is None)
 
@@ -59,7 +59,7 @@ class Host:
         self._streams[stream.hello.worker] = stream
         self._world.say("controller", "greets", stream.hello.worker, status)
         self._run.referee.told(self.job.record, stream.hello.worker, status, state)
-        self.job.greet(stream.hello, status, self._world.now)
+        self.job.on_hello(stream.hello, status, self._world.now)
         self._touch()
 
     def hear(self, stream, status, state):
@@ -67,7 +67,7 @@ class Host:
         if self._streams.get(worker) is stream:
             self._world.say("controller", "hears", worker, status)
             self._run.referee.told(self.job.record, worker, status, state)
-            self.job.hear(worker, status, self._world.now)
+            self.job.on_status(worker, status, self._world.now)
             self._touch()
 
     def hang_up(self, stream):
@@ -75,7 +75,7 @@ class Host:
         if self._streams.get(worker) is stream:
             del self._streams[worker]
             self._world.say("controller", "loses", worker)
-            self.job.disconnect(worker, self._world.now)
+            self.job.on_disconnect(worker, self._world.now)
             self._touch()
 
     def remove(self, worker):

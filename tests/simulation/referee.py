@@ -8,7 +8,7 @@
 4. The controller is not in the step: a job trains to its end while the controller is down.
 """
 
-from elf_controller._core.record import Record, Stage
+from elf_controller._core.record import JobRecord, Stage
 from elf_proto import elf_pb2 as pb
 from simulation.world import require
 
@@ -145,7 +145,7 @@ class Referee:
         """Call when no process is left."""
         if self._run.host.stored is None:
             return False
-        record = Record.from_json(self._run.host.stored)
+        record = JobRecord.from_json(self._run.host.stored)
         if record.stage is Stage.FAILED:
             excuses = {
                 "crashes without": self._befell("crash", "crash_all", "exception", *_SLOW),

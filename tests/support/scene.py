@@ -1,7 +1,7 @@
 """A real `Job` and real `Member`s, moved by hand: no message arrives until a test says so."""
 
 from elf_controller._core.job import Job
-from elf_controller._core.record import Record
+from elf_controller._core.record import JobRecord
 from elf_proto import elf_pb2 as pb
 from simulation.logic import Member, Position
 
@@ -13,7 +13,7 @@ class Scene:
 
     def __init__(self, workers="", **hello):
         self.now = 0.0
-        self.job = Job(Record("job", "first file"), LEASE, self.now)
+        self.job = Job(JobRecord("job", "first file"), LEASE, self.now)
         self.members = {}
         self.events = []
         self.stored = None
@@ -59,12 +59,12 @@ class Scene:
     def reconnect(self, workers):
         for worker in workers:
             self.cut_off.discard(worker)
-            self.job.greet(self._hellos[worker], self[worker].status(), self.now)
+            self.job.on_hello(self._hellos[worker], self[worker].status(), self.now)
             self.flush()
 
     def report(self, workers):
         for worker in workers:
-            self.job.hear(worker, self[worker].status(), self.now)
+            self.job.on_status(worker, self[worker].status(), self.now)
             self.flush()
 
     def deliver(self, workers, busy=False):
@@ -135,7 +135,7 @@ class Scene:
     def crash(self, workers):
         for worker in workers:
             self.cut_off.add(worker)
-            self.job.disconnect(worker, self.now)
+            self.job.on_disconnect(worker, self.now)
             self.flush()
 
     def forget(self, worker):
@@ -154,5 +154,5 @@ class Scene:
 
     def restart(self, lose_file=False):
         """The controller starts again from what it had stored. No one is connected yet."""
-        record = Record("job", "second file") if lose_file else Record.from_json(self.stored)
+        record = JobRecord("job", "second file") if lose_file else JobRecord.from_json(self.stored)
         self.job, self._mail, self.cut_off = Job(record, LEASE, self.now), {}, set(self.members)

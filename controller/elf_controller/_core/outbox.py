@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from elf_controller._core.record import Record
+from elf_controller._core.record import JobRecord
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_REASON_CHARS, MAX_WORKERS_PER_JOB
 
@@ -25,34 +25,43 @@ class Effects:
 
 
 class Outbox:
-    def __init__(self, record: Record) -> None:
-        self.store = False
-        # Kept only to give the reason to a worker that was not listening; forgetting one is safe.
-        self.dismissals: OrderedDict[str, pb.Dismissal] = OrderedDict()
+    def __init__(self, record: JobRecord) -> None:
         self._record = record
+        self._dirty = False
         self._events: list[pb.Event] = []
-        self._to_tell: dict[str, None] = {}  # a set with an order, so that a run can be replayed
+        self._recipients: dict[str, None] = {}  # a set with an order, so that a run can be replayed
+        # Kept only to give the reason to a worker that was not listening; forgetting one is safe.
+        self._dismissals: OrderedDict[str, pb.Dismissal] = OrderedDict()
 
-    def tell(self, workers: Iterable[str]) -> None:
-        self._to_tell |= dict.fromkeys(workers)
+    def mark_dirty(self) -> None:
+        """The record must be stored before anything more is sent."""
+        self._dirty = True
 
-    def announce(self) -> None:
-        self.store = True
-        self.tell(self._record.members)
+    def notify(self, workers: Iterable[str]) -> None:
+        """They get their orders as they stand at the next `drain`."""
+        self._recipients |= dict.fromkeys(workers)
+
+    def broadcast(self) -> None:
+        """Stores the record, and notifies every member."""
+        self.mark_dirty()
+        self.notify(self._record.members)
 
     def dismiss(self, worker: str, kind: pb.Dismissal.Kind.ValueType, reason: str) -> None:
-        self.tell([worker])
-        self.dismissals[worker] = pb.Dismissal(kind=kind, reason=clip(reason))
-        if len(self.dismissals) > MAX_WORKERS_PER_JOB:
-            self.dismissals.popitem(last=False)
+        self.notify([worker])
+        self._dismissals[worker] = pb.Dismissal(kind=kind, reason=clip(reason))
+        if len(self._dismissals) > MAX_WORKERS_PER_JOB:
+            self._dismissals.popitem(last=False)
+
+    def dismissal(self, worker: str) -> pb.Dismissal | None:
+        return self._dismissals.get(worker)
 
     def event(self, kind: str, cause: str, reason: str, worker: str = "") -> None:
         event = pb.Event(job=self._record.name, kind=kind, cause=cause, reason=clip(reason), worker=worker)
         event.generation, event.step = self._record.current.number, self._record.step
         self._events.append(event)
-        self.store = True
+        self.mark_dirty()
 
     def drain(self, orders: Callable[[str], pb.Orders]) -> Effects:
-        effects = Effects(self.store, self._events, {worker: orders(worker) for worker in self._to_tell})
-        self.store, self._events, self._to_tell = False, [], {}
+        effects = Effects(self._dirty, self._events, {worker: orders(worker) for worker in self._recipients})
+        self._dirty, self._events, self._recipients = False, [], {}
         return effects

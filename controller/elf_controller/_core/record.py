@@ -1,4 +1,7 @@
-"""What the controller stores about a job: all that it must still know after a restart."""
+"""What the controller stores about a job: all that it must still know after a restart.
+
+The field names of `JobRecord` and `Generation` are the JSON keys of the state file's format 1, so they cannot change.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -38,13 +41,15 @@ class Generation:
     def __contains__(self, worker: str) -> bool:
         return worker in self.ranks
 
-    def seat(self, worker: str) -> pb.Seat:
+    def assignment(self, worker: str) -> pb.Seat:
         rank = self.ranks.get(worker, -1)
         return pb.Seat(generation=self.number, rank=rank, size=len(self.members), holders=self.holders)
 
 
 @dataclass
-class Record:
+class JobRecord:
+    """Only its `Job` changes it."""
+
     name: str
     incarnation: str
     description: dict[str, str] = field(default_factory=dict)
@@ -65,7 +70,7 @@ class Record:
     verdict_ballots: int = 0
     leader: str = ""
 
-    # The ledger, as far as holders have reported it.
+    # The committed position, as far as holders have reported it.
     ballots: int = 0
     step: int = 0
     shard: int = 0
@@ -80,26 +85,31 @@ class Record:
     def crash_loop(self) -> bool:
         return self.crashes >= CRASH_LIMIT
 
+    def set_description(self, description: dict[str, str]) -> None:
+        """The crashes of another script are not held against this one."""
+        if description != self.description:
+            self.description, self.crashes = description, 0
+
     def count_crash(self, step: int) -> None:
         if step > self.crash_step:
             self.crash_step, self.crashes = step, 0
         self.crashes += 1
 
     def advance(self, status: pb.Status) -> None:
-        """Moves the ledger to where a member stands, if no one is known to be further."""
-        # A founder reports zeros until it has set the state up.
+        """Moves the committed position to where a member stands, if no one is known to be further."""
+        # The bootstrap member reports zeros until it has set the state up.
         if status.holder and status.ballots >= self.ballots and (status.ballots or status.step):
             self.ballots, self.step, self.shard = status.ballots, status.step, status.shard
             self.first_shard = status.first_shard
 
-    def seats(self, worker: str) -> bool:
+    def has_rank(self, worker: str) -> bool:
         """False for a member that is only waiting to be released."""
         return worker in self.current or (self.go is not None and worker in self.go)
 
     def verdict_for(self, worker: str) -> pb.Verdict:
         return pb.Verdict(
             kind=pb.Verdict.Kind.Value(self.verdict_kind),
-            seat=self.verdict.seat(worker),
+            seat=self.verdict.assignment(worker),
             ballots=self.verdict_ballots,
             leader=worker == self.leader,
             reason=self.reason,

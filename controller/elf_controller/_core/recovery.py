@@ -1,16 +1,16 @@
-"""The judgement behind a verdict: from the members' reports, who goes on, who leads, and why."""
+"""What a verdict will say: from the members' reports, who goes on, who leads, and why."""
 
 from dataclasses import dataclass, field
 
-from elf_controller._core.blame import Blame, stalled
+from elf_controller._core.failures import FailureTracker, stalled
 from elf_controller._core.leases import Leases
 from elf_controller._core.outbox import clip
-from elf_controller._core.record import Record
+from elf_controller._core.record import JobRecord
 from elf_proto import elf_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Judgement:
+class RecoveryPlan:
     holders: list[str]  # who goes on, oldest first
     reason: str
     leader: str = ""  # set if the job is finished
@@ -23,14 +23,14 @@ def holds(report: pb.Status, ballots: int) -> bool:
 
 
 class Recovery:
-    def __init__(self, record: Record, leases: Leases) -> None:
+    def __init__(self, record: JobRecord, leases: Leases) -> None:
         self.reports: dict[str, pb.Status] = {}  # of members that commit nothing until the next verdict
         self._record = record
         self._leases = leases
-        self._blame = Blame()
+        self._failures = FailureTracker()
         self._no_holder_at: int | None = None  # a count of ballots that these reports were searched for in vain
 
-    def report(self, worker: str, status: pb.Status) -> None:
+    def add_report(self, worker: str, status: pb.Status) -> None:
         self.reports[worker] = status
         if holds(status, self._record.ballots):
             self._no_holder_at = None
@@ -38,7 +38,7 @@ class Recovery:
     def forget(self, worker: str) -> None:
         self.reports.pop(worker, None)
 
-    def close(self) -> None:
+    def reset(self) -> None:
         """The verdict is given."""
         self.reports, self._no_holder_at = {}, None
 
@@ -47,7 +47,7 @@ class Recovery:
         accounted_for = len(self.reports) + len(self._leases.silent)
         return bool(self._record.fence) and accounted_for >= len(self._record.members)
 
-    def judge(self) -> Judgement | None:
+    def plan(self) -> RecoveryPlan | None:
         """None if no holder has reported."""
         record, reports = self._record, self.reports
         if self._no_holder_at == record.ballots:
@@ -58,10 +58,10 @@ class Recovery:
             return None
         for worker in holders:
             if reports[worker].phase == pb.Status.ENDED:
-                return Judgement(holders, f"{record.members[worker]} reached the end, and leads", leader=worker)
+                return RecoveryPlan(holders, f"{record.members[worker]} reached the end, and leads", leader=worker)
         reason = clip(self._root_cause())
         culprits = self._culprits(holders, reason)
-        return Judgement([worker for worker in holders if worker not in culprits], reason, culprits=culprits)
+        return RecoveryPlan([worker for worker in holders if worker not in culprits], reason, culprits=culprits)
 
     def _root_cause(self) -> str:
         """The first report to arrive is often a symptom, so look for better."""
@@ -76,13 +76,13 @@ class Recovery:
     def _culprits(self, holders: list[str], reason: str) -> dict[str, tuple[str, str]]:
         record = self._record
         if 0 < len(late := stalled(self.reports, holders)) < len(holders):
-            self._blame = Blame()
+            self._failures = FailureTracker()
             return dict.fromkeys(late, ("stalled", "it kept the others waiting past their step timeout"))
         if record.ballots > record.verdict_ballots or len(holders) < len(record.verdict.members):
-            self._blame = Blame()
+            self._failures = FailureTracker()
         # The others are left out in any case, so what they say is held against no one.
-        self._blame.charge({worker: self.reports[worker] for worker in holders}, record)
-        if culprit := self._blame.culprit(holders):
-            self._blame = Blame()
+        self._failures.add({worker: self.reports[worker] for worker in holders}, record)
+        if culprit := self._failures.culprit(holders):
+            self._failures = FailureTracker()
             return {culprit: ("breaks_group", f"its group kept failing, last with {reason}")}
         return {}

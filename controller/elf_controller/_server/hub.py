@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass, field
 
 from elf_controller._core.job import Job
-from elf_controller._core.record import Record, Stage
+from elf_controller._core.record import JobRecord, Stage
 from elf_controller._server.history import History
 from elf_controller._server.rendezvous import Keys
 from elf_controller._server.storage import Storage
@@ -63,7 +63,7 @@ class Hub:
 
     def open(self, name: str) -> Room:
         if name not in self.rooms:
-            self.rooms[name] = Room(Job(Record(name, uuid.uuid4().hex), self._lease, time.monotonic()))
+            self.rooms[name] = Room(Job(JobRecord(name, uuid.uuid4().hex), self._lease, time.monotonic()))
         return self.rooms[name]
 
     def forget(self, room: Room) -> None:
@@ -88,7 +88,7 @@ class Hub:
             now = time.monotonic()
             for room in self.rooms.values():
                 if now - last_tick > _TICK_SECONDS + self._lease / 4:
-                    room.job.leases.renew_live(now)  # it was we who stood still
+                    room.job.renew_leases(now)  # it was we who stood still
                 room.job.tick(now)
                 self._touched.add(room)
             ledger_due = now - last_ledger >= _LEDGER_SECONDS

@@ -59,7 +59,7 @@ class Service:
             replaced.send(None)  # hellos can overtake each other, so this may be the one that its worker uses
         stream = room.streams[worker] = Stream()
         _take_telemetry(room, stream, first)
-        room.job.greet(hello, bounded(first.status), time.monotonic())
+        room.job.on_hello(hello, bounded(first.status), time.monotonic())
         self._hub.touch(room)
         del first, hello, names  # the description can be large, and this frame lasts as long as the stream
         listening = asyncio.create_task(self._listen(room, worker, stream, reports))
@@ -78,13 +78,13 @@ class Service:
             if room.streams.get(worker) is not stream:
                 return  # it has opened a newer one
             _take_telemetry(room, stream, report)
-            room.job.hear(worker, bounded(report.status), time.monotonic())
+            room.job.on_status(worker, bounded(report.status), time.monotonic())
             self._hub.touch(room)
 
     def _hang_up(self, room: Room, worker: str, stream: Stream) -> None:
         if room.streams.get(worker) is stream:
             del room.streams[worker]
-            room.job.disconnect(worker, time.monotonic())
+            room.job.on_disconnect(worker, time.monotonic())
             self._hub.touch(room)
 
     async def PutKey(self, request: pb.PutKeyRequest, context: Context) -> pb.PutKeyResponse:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from elf_controller._core.record import Record
+from elf_controller._core.record import JobRecord
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import ControllerError
 from elf_proto._limits import MAX_EVENTS_PER_JOB
@@ -55,14 +55,14 @@ class Storage:
             raise ControllerError(f"the state file {self._path} is damaged")
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[JobRecord]:
         with self._explaining("read"):
             try:
-                return [Record.from_json(text) for (text,) in self._db.execute("SELECT record FROM jobs")]
+                return [JobRecord.from_json(text) for (text,) in self._db.execute("SELECT record FROM jobs")]
             except (ValueError, KeyError, TypeError) as error:
                 raise ControllerError(f"the state file {self._path} is damaged: {error!r}") from None
 
-    def store(self, record: Record, events: Sequence[pb.Event]) -> None:
+    def store(self, record: JobRecord, events: Sequence[pb.Event]) -> None:
         with self._explaining("write"), self._db:
             self._db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?)", (record.name, record.to_json()))
             if events:

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from elf_controller._core.job import Job
-from elf_controller._core.record import Record, Stage
+from elf_controller._core.record import JobRecord, Stage
 from elf_controller._server.hub import Room
 from elf_proto import elf_pb2 as pb
 
@@ -18,7 +18,7 @@ def describe(room: Room) -> pb.JobInfo:
     workers = [
         pb.WorkerInfo(
             name=name,
-            host=job.peers[worker].hello.host if worker in job.peers else "",
+            host=job.workers[worker].hello.host if worker in job.workers else "",
             rank=record.current.ranks.get(worker),
             state=_worker_state(job, worker),
             telemetry=room.streams[worker].telemetry if worker in room.streams else None,
@@ -75,14 +75,14 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else [plain(item) for item in value]
 
 
-def _job_state(record: Record) -> str:
+def _job_state(record: JobRecord) -> str:
     return "recovering" if record.fence else record.stage.value
 
 
 def _worker_state(job: Job, worker: str) -> str:
     if job.record.stage is Stage.FINISHED:
         return "leader" if worker == job.record.leader else "finished"
-    if worker in job.leases.silent:
+    if job.is_silent(worker):
         return "silent"
     if job.is_leaving(worker):
         return "leaving"

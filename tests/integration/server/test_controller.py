@@ -11,7 +11,7 @@ import pytest
 from elf_controller import create_controller
 from elf_controller._core.bounds import bounded
 from elf_controller._core.job import Job
-from elf_controller._core.record import Record, Stage
+from elf_controller._core.record import JobRecord, Stage
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_COUNT, MAX_MESSAGE_BYTES, MAX_NAME_CHARS, MAX_REASON_CHARS
@@ -83,7 +83,7 @@ class TestLimits:
         assert attend("é" * MAX_NAME_CHARS).HasField("verdict")
 
     def test_workers_in_a_job(self, wire, monkeypatch):
-        monkeypatch.setattr("elf_controller._core.lobby.MAX_WORKERS_PER_JOB", 2)
+        monkeypatch.setattr("elf_controller._core.wait_list.MAX_WORKERS_PER_JOB", 2)
         answers = [wire.attend(hello(worker)).orders().dismissal.reason for worker in "ABC"]
         assert answers == ["", "", "a job has 2 workers at most"]
 
@@ -151,17 +151,17 @@ class TestBadMessages:
     def test_no_order_of_them_breaks_a_job_or_keeps_it_from_being_cleared(self, seed):
         dice, stages, switches = random.Random(seed), set(), 0
         for _ in range(40):
-            job, now = Job(Record("job", "job"), 10, 0), 0.0
+            job, now = Job(JobRecord("job", "job"), 10, 0), 0.0
             for turn in range(150):
                 known = [*job.names(), *job.names(), f"w{turn}"]
                 self.disturb(dice, job, dice.choice(known), now := now + dice.choice([0, 0, 0, 0.1, 4]))
                 job.drain()
-                assert Record.from_json(job.record.to_json()) == job.record
-                assert job.peers.keys() <= job.names().keys()
+                assert JobRecord.from_json(job.record.to_json()) == job.record
+                assert job.workers.keys() <= job.names().keys()
                 stages.add(job.record.stage)
                 switches += job.record.go is not None
                 if dice.random() < 0.02:
-                    job = Job(Record.from_json(job.record.to_json()), 10, now)
+                    job = Job(JobRecord.from_json(job.record.to_json()), 10, now)
             for _ in range(4):
                 job.tick(now := now + 1000)
             assert job.record.stage is Stage.FINISHED or not job.names()
@@ -179,18 +179,18 @@ class TestBadMessages:
                 status.ClearField("build_failure")
             if worker not in record.members:
                 status.phase, status.generation = pb.Status.WAITING, 0
-                status.built *= worker in job.peers
+                status.built *= worker in job.workers
         action = dice.random()
-        if action < 0.2 or worker not in job.peers:
-            job.greet(
+        if action < 0.2 or worker not in job.workers:
+            job.on_hello(
                 nonsense(dice, pb.Hello, worker=worker, name=worker, total_steps=dice.choice([5] * 9 + [9])),
                 status,
                 now,
             )
         elif action < 0.85:
-            job.hear(worker, status, now)
+            job.on_status(worker, status, now)
         elif action < 0.9:
-            job.disconnect(worker, now)
+            job.on_disconnect(worker, now)
         elif action < 0.93:
             job.remove(worker, now)
         else:

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from elf_controller._core.blame import STRIKE_LIMIT
-from elf_controller._core.leases import PATIENCE_LEASES
+from elf_controller._core.failures import STRIKE_LIMIT
+from elf_controller._core.leases import GRACE_LEASES
 from elf_controller._core.record import CRASH_LIMIT, Stage
 from elf_proto import elf_pb2 as pb
 from simulation.logic import Position
@@ -414,7 +414,7 @@ class TestSilence:
         s = Scene("A")
         s.cut_off.add("A")
         s.arrive("J", can_resume=True)
-        s.wait(PATIENCE_LEASES)
+        s.wait(GRACE_LEASES)
         assert s.roster() == "A"
         s.wait(1)
         s.talk("AJ")
@@ -439,7 +439,7 @@ class TestSilence:
         assert (s.record.current.number, s.record.fence) == (1, "")
 
 
-class TestBlame:
+class TestRepeatedFailures:
     def test_a_member_that_keeps_breaking_its_group_is_left_out(self):
         s = Scene("ABC")
         s.train("ABC")
@@ -535,7 +535,7 @@ class TestResume:
         s.arrive("C", can_resume=True)
         assert s["C"].founding.kind == pb.Verdict.RESUME
 
-    def test_a_founder_that_finds_no_checkpoint_fails_the_job(self):
+    def test_a_bootstrap_member_that_finds_no_checkpoint_fails_the_job(self):
         s = self.interrupted()
         s.arrive("B", can_resume=True)
         s.quit("B", pb.Failure.NO_STATE, "the folder is empty")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from elf_controller._core.record import Generation, Record
+from elf_controller._core.record import Generation, JobRecord
 from elf_proto import elf_pb2 as pb
 
 # Strikes without a commit in between. A failure that takes seconds to show counts for more.
@@ -11,12 +11,12 @@ STRIKE_LIMIT = 10
 SLOW_FAILURE_STRIKES = 5
 
 
-def involved(worker: str, failure: pb.Failure, generation: Generation) -> list[str]:
+def suspects(worker: str, failure: pb.Failure, generation: Generation) -> list[str]:
     """The workers that a reported failure may be the fault of, the likelier first."""
     if failure.cause == pb.Failure.PEER:
         return []
-    suspects = generation.members[failure.suspect : failure.suspect + 1] if failure.HasField("suspect") else ()
-    return list(suspects) if failure.cause == pb.Failure.TIMEOUT else [*suspects, worker]
+    named = generation.members[failure.suspect : failure.suspect + 1] if failure.HasField("suspect") else ()
+    return list(named) if failure.cause == pb.Failure.TIMEOUT else [*named, worker]
 
 
 def stalled(reports: Mapping[str, pb.Status], holders: Sequence[str]) -> list[str]:
@@ -27,26 +27,26 @@ def stalled(reports: Mapping[str, pb.Status], holders: Sequence[str]) -> list[st
     return []
 
 
-class Blame:
-    """The tally of a run of recoveries with no commit between them."""
+class FailureTracker:
+    """Counts the failures in a run of recoveries with no commit between them."""
 
     def __init__(self) -> None:
         self._strikes = 0
-        self._charges: Counter[str] = Counter()
+        self._suspected: Counter[str] = Counter()
 
-    def charge(self, reports: Mapping[str, pb.Status], record: Record) -> None:
+    def add(self, reports: Mapping[str, pb.Status], record: JobRecord) -> None:
         slow = (pb.Failure.UNREACHABLE, pb.Failure.TIMEOUT)
         self._strikes += SLOW_FAILURE_STRIKES if any(r.failure.cause in slow for r in reports.values()) else 1
         for worker, report in reports.items():
             generation = record.go if record.go and report.generation == record.go.number else record.current
-            self._charges.update(involved(worker, report.failure, generation))
+            self._suspected.update(suspects(worker, report.failure, generation))
             if report.failure.cause == pb.Failure.TIMEOUT:
-                self._charges[worker] -= 1  # it was there, and waiting
+                self._suspected[worker] -= 1  # it was there, and waiting
 
     def culprit(self, holders: Sequence[str]) -> str | None:
-        """Once the limit is reached: the holder most often involved, or the youngest of several."""
+        """Once the limit is reached: the holder most often suspected, or the youngest of several."""
         if self._strikes < STRIKE_LIMIT:
             return None
-        worker = max(reversed(holders), key=self._charges.__getitem__)
+        worker = max(reversed(holders), key=self._suspected.__getitem__)
         # The job stops without its only holder, so that takes evidence.
-        return worker if len(holders) > 1 or self._charges[worker] > 0 else None
+        return worker if len(holders) > 1 or self._suspected[worker] > 0 else None

@@ -1,0 +1,108 @@
+"""Workers that are not members yet: who is let in, who bootstraps the job, and who joins next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from elf_controller._core.failures import suspects
+from elf_controller._core.outbox import UNKNOWN
+from elf_controller._core.record import Generation, JobRecord, Stage
+from elf_proto import elf_pb2 as pb
+from elf_proto._description import difference
+from elf_proto._limits import MAX_WORKERS_PER_JOB
+
+# A failed build gives a joiner one strike, or two if the failure points at it.
+_STRIKES_TO_GO_ALONE = 2
+_STRIKES_TO_BE_REFUSED = 4
+
+
+@dataclass
+class _Entry:
+    hello: pb.Hello
+    strikes: int = 0
+    root_cause: str = ""  # from a member that could not reach it, which says more than the symptoms that follow
+
+
+class WaitList:
+    """Iterates over identities, in order of arrival."""
+
+    def __init__(self, record: JobRecord) -> None:
+        self._record = record
+        self._waiting: dict[str, _Entry] = {}
+        self._ready: dict[str, _Entry] = {}  # those of them that are asking for a batch
+
+    def __contains__(self, worker: str) -> bool:
+        return worker in self._waiting
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._waiting)
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def rejection(self, hello: pb.Hello, status: pb.Status) -> tuple[pb.Dismissal.Kind.ValueType, str] | None:
+        """Why a new worker may not be added."""
+        record = self._record
+        # If the state file was lost, its generations' numbers would be taken for ours.
+        if status.generation or status.built:
+            return pb.Dismissal.EVICTED, UNKNOWN
+        if status.leaving or status.phase == pb.Status.GONE:
+            return pb.Dismissal.RELEASED, "it left before it had joined"
+        if not self.job_is_blank() and (mismatch := difference(hello.description, record.description, "the job")):
+            return pb.Dismissal.REFUSED, mismatch
+        goes_further = record.total_steps and not 0 < hello.total_steps <= record.total_steps
+        if record.stage is Stage.FINISHED and not (hello.can_resume and goes_further):
+            return pb.Dismissal.FINISHED, f"the job finished at step {record.step}"
+        if record.stage is Stage.FAILED and (record.crash_loop or not hello.can_resume):
+            return pb.Dismissal.FAILED, record.reason
+        if record.stage is not Stage.FINISHED and len(record.members) + len(self) >= MAX_WORKERS_PER_JOB:
+            return pb.Dismissal.REFUSED, f"a job has {MAX_WORKERS_PER_JOB} workers at most"
+        return None
+
+    def job_is_blank(self) -> bool:
+        """Whether the job has nothing to lose, so that the next worker may describe it anew."""
+        return not (self._record.trained or self._record.members or self._waiting)
+
+    def add(self, hello: pb.Hello) -> None:
+        self._waiting[hello.worker] = _Entry(hello)
+
+    def mark_ready(self, worker: str) -> None:
+        self._ready[worker] = self._waiting[worker]
+
+    def remove(self, worker: str) -> None:
+        self._waiting.pop(worker, None)
+        self._ready.pop(worker, None)
+
+    def ready(self) -> list[str]:
+        return list(self._ready)
+
+    def has_state(self) -> bool:
+        return any(entry.hello.held_step for entry in self._waiting.values())
+
+    def bootstrap_member(self) -> pb.Hello | None:
+        """Who should set the state up for a job that has no members, unless it must wait for more workers."""
+        if not self._waiting:
+            return None
+        entries = self._waiting.values()
+        # One that brings state is not kept waiting: its job began long ago, and may have shrunk since.
+        starting = self._record.stage is Stage.WAITING and not next(reversed(entries)).hello.held_step
+        if starting and len(entries) < next(iter(entries)).hello.initial_workers:
+            return None
+        return max((entry.hello for entry in entries), key=lambda hello: (hello.held_step, hello.can_resume))
+
+    def next_joiners(self) -> list[str]:
+        """Those whose builds keep failing go last and alone, so that none is refused for another's fault."""
+        trusted = [worker for worker, entry in self._ready.items() if entry.strikes < _STRIKES_TO_GO_ALONE]
+        return trusted or self.ready()[:1]
+
+    def count_failed_build(self, reporter: str, failure: pb.Failure, proposal: Generation) -> dict[str, str]:
+        """Counts it against the proposal's joiners. Returns those that have had their chances, each with why."""
+        at_fault = [worker for worker in suspects(reporter, failure, proposal) if worker in self._waiting][:1]
+        if at_fault and at_fault != [reporter]:
+            self._waiting[at_fault[0]].root_cause = failure.reason
+        for joiner in at_fault or proposal.joiners:
+            self._waiting[joiner].strikes += 2 if at_fault else 1
+        return {
+            joiner: entry.root_cause or failure.reason
+            for joiner in proposal.joiners
+            if (entry := self._waiting[joiner]).strikes >= _STRIKES_TO_BE_REFUSED
+        }
