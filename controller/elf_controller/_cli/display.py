@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from elf_controller._server.views import plain
+from elf_controller._server.views import to_jsonable
 from elf_proto import elf_pb2 as pb
 from elf_proto._log import printable
 
@@ -25,7 +25,7 @@ def show_jobs(snapshots: Iterable[Sequence[pb.JobInfo]], as_json: bool, *, live:
     console = Console(soft_wrap=True)
     if as_json:
         for jobs in snapshots:
-            print(json.dumps({"jobs": [plain(job) for job in jobs]}), flush=True)
+            print(json.dumps({"jobs": [to_jsonable(job) for job in jobs]}), flush=True)
     elif live and console.is_terminal:
         with Live(console=console, auto_refresh=False) as screen:
             for jobs in snapshots:
@@ -39,7 +39,7 @@ def show_events(events: Iterable[pb.Event], as_json: bool) -> None:
     console = Console(soft_wrap=True)
     for event in events:
         if as_json:
-            print(json.dumps(plain(event)), flush=True)
+            print(json.dumps(to_jsonable(event)), flush=True)
         else:
             console.print(_event(event))
 

@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections import Counter, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from elf_proto import elf_pb2 as pb
@@ -19,14 +20,14 @@ class Point(NamedTuple):
 
 
 class History:
-    """Times are seconds since 1970."""
+    """Times are seconds since 1970. The `earlier` events, from before a restart, are listed but not counted."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Iterable[pb.Event] = ()) -> None:
         self.samples_per_second = 0.0
         self.loss: float | None = None
         self.checkpoint_time: float | None = None
         self.points: list[Point] = []
-        self.events: deque[pb.Event] = deque(maxlen=MAX_EVENTS)
+        self.events: deque[pb.Event] = deque(earlier, maxlen=MAX_EVENTS)
         self.counts: Counter[tuple[str, str]] = Counter()  # of events, by kind and cause
         self.pauses = [0] * len(PAUSE_BUCKETS)
         self.paused_seconds = self.longest_pause = 0.0
@@ -34,7 +35,7 @@ class History:
         self._advanced = math.inf  # when the count of samples last grew
         self._interval = 0.5
 
-    def hear(self, telemetry: pb.Telemetry, now: float) -> None:
+    def add_telemetry(self, telemetry: pb.Telemetry, now: float) -> None:
         """Takes a report from a worker that has the job's state."""
         if telemetry.samples > self._samples:
             self._samples, self._advanced = telemetry.samples, now
@@ -53,7 +54,7 @@ class History:
             self.paused_seconds += telemetry.pause_seconds
             self.longest_pause = max(self.longest_pause, telemetry.pause_seconds)
 
-    def note(self, event: pb.Event) -> None:
+    def add_event(self, event: pb.Event) -> None:
         self.events.append(event)
         self.counts[event.kind, event.cause] += 1
         if event.kind == "resume":

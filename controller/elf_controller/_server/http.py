@@ -22,10 +22,10 @@ from urllib.parse import parse_qs, urlsplit
 
 from prometheus_client import generate_latest
 
-from elf_controller._server.hub import Hub
+from elf_controller._server.manager import JobManager
 from elf_controller._server.metrics import Scrape
-from elf_controller._server.security import Gate
-from elf_controller._server.views import dashboard, plain
+from elf_controller._server.security import TokenAuth
+from elf_controller._server.views import dashboard, to_jsonable
 from elf_proto._address import Address
 from elf_proto._errors import ControllerError
 from elf_proto._log import get_logger
@@ -43,8 +43,8 @@ class HttpServer(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, address: Address, hub: Hub, gate: Gate, tls: ssl.SSLContext | None) -> None:
-        self.hub, self.gate = hub, gate
+    def __init__(self, address: Address, manager: JobManager, auth: TokenAuth, tls: ssl.SSLContext | None) -> None:
+        self.manager, self.auth = manager, auth
         self.page = resources.files(__package__).joinpath("dashboard.html").read_bytes()
         self.policy = _content_policy(self.page)
         self._tls, self._loop = tls, asyncio.get_running_loop()
@@ -106,17 +106,17 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.OK, "text/html; charset=utf-8", server.page)
         elif path not in ("/data", "/metrics"):
             self._send(HTTPStatus.NOT_FOUND, _TEXT, b"there are /, /data and /metrics\n")
-        elif objection := server.gate.objection(self.headers.get("Authorization", "")):
-            self._send(HTTPStatus.UNAUTHORIZED, _TEXT, f"{objection}\n".encode())
-        elif server.gate.is_open and server.address.is_loopback and not self._asks_for_loopback():
+        elif rejection := server.auth.rejection(self.headers.get("Authorization", "")):
+            self._send(HTTPStatus.UNAUTHORIZED, _TEXT, f"{rejection}\n".encode())
+        elif server.auth.is_open and server.address.is_loopback and not self._asks_for_loopback():
             self._send(HTTPStatus.FORBIDDEN, _TEXT, b"without ELF_TOKEN, this answers to localhost only\n")
         elif path == "/metrics":
-            scrape = server.on_loop(lambda: Scrape(server.hub.rooms.values()))
+            scrape = server.on_loop(lambda: Scrape(server.manager.jobs.values()))
             self._send(HTTPStatus.OK, "text/plain; version=0.0.4; charset=utf-8", generate_latest(scrape))
         else:
             job = parse_qs(query).get("job", [""])[0]
-            data = server.on_loop(lambda: dashboard(server.hub.rooms, job))
-            self._send(HTTPStatus.OK, "application/json", json.dumps(plain(data)).encode())
+            data = server.on_loop(lambda: dashboard(server.manager.jobs, job))
+            self._send(HTTPStatus.OK, "application/json", json.dumps(to_jsonable(data)).encode())
 
     def _asks_for_loopback(self) -> bool:
         """Any web site can point its own name at 127.0.0.1, and would then be allowed to read our answers."""

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from elf_controller._server.history import PAUSE_BUCKETS, History
-from elf_controller._server.hub import Room
+from elf_controller._server.runtime import JobRuntime
 from elf_controller._server.views import describe
 from elf_proto import elf_pb2 as pb
 
@@ -51,7 +51,7 @@ Reading = tuple[str, dict[str, str], float]
 class Scrape(Collector):
     """Build it on the event loop. It may then be rendered on any thread."""
 
-    def __init__(self, rooms: Iterable[Room]) -> None:
+    def __init__(self, runtimes: Iterable[JobRuntime]) -> None:
         self._gauges = {name: GaugeMetricFamily(name, text) for name, text in _GAUGES.items()}
         self._counters = {
             kind: CounterMetricFamily(name, text, labels=["job_name", "reason"])
@@ -60,12 +60,12 @@ class Scrape(Collector):
         self._pauses = HistogramMetricFamily(
             "elf_pause_seconds", "Time between the two commits around a change of members.", labels=["job_name"]
         )
-        for room in rooms:
-            job = describe(room)
+        for runtime in runtimes:
+            job = describe(runtime)
             # `job` is a label that Prometheus sets itself.
             for name, labels, value in itertools.chain(_job_readings(job), _worker_readings(job)):
                 self._gauges[name].add_sample(name, {"job_name": job.name, **labels}, value)
-            self._add_history(job.name, room.history)
+            self._add_history(job.name, runtime.history)
 
     def collect(self) -> list[Metric]:
         return [*self._gauges.values(), *self._counters.values(), self._pauses]

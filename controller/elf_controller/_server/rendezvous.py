@@ -9,9 +9,11 @@ from elf_proto._limits import MAX_RENDEZVOUS_BYTES
 _OVERHEAD = 256  # bytes of bookkeeping for each key, so that tiny ones are limited too
 
 
-class Keys:
+class RendezvousStore:
+    """A key-value store whose readers can wait for a key, like torch's `Store`."""
+
     def __init__(self) -> None:
-        self.entries: list[pb.Entry] = []
+        self._entries: list[pb.Entry] = []
         self._present: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._bytes = 0
         self.closed = False
@@ -20,9 +22,13 @@ class Keys:
         """False if there is no room."""
         if not self._reserve(entry.ByteSize()):
             return False
-        self.entries.append(entry)
+        self._entries.append(entry)
         self._present[entry.key].set()
         return True
+
+    def entries(self, skip: int) -> list[pb.Entry]:
+        """In the order in which they were put."""
+        return self._entries[skip:]
 
     async def wait(self, key: str) -> bool:
         """Returns once the key is there or the generation is over; false at once if there is no room to wait."""

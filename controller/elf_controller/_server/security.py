@@ -18,7 +18,7 @@ from elf_proto._errors import UsageError
 _OPEN_METHODS = {"/grpc.health.v1.Health/Check"}
 
 
-class Gate:
+class TokenAuth:
     """Holds the digest of `ELF_TOKEN`: comparing digests does not give away the token's length."""
 
     def __init__(self) -> None:
@@ -35,7 +35,8 @@ class Gate:
                 "or allow anyone in with --insecure (insecure=True in Python)"
             )
 
-    def objection(self, authorization: str) -> str | None:
+    def rejection(self, authorization: str) -> str | None:
+        """Why a request with this header is turned away, if it is."""
         scheme, _, offered = authorization.partition(" ")
         if self._digest is None:
             return None
@@ -51,18 +52,18 @@ def _digest(secret: str) -> bytes:
 
 
 class TokenInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, auth: TokenAuth) -> None:
+        self._auth = auth
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        objection = self._gate.objection(str(dict(details.invocation_metadata).get(TOKEN_HEADER, "")))
-        if objection is None or details.method in _OPEN_METHODS:
+        rejection = self._auth.rejection(str(dict(details.invocation_metadata).get(TOKEN_HEADER, "")))
+        if rejection is None or details.method in _OPEN_METHODS:
             return await continuation(details)
 
         async def refuse(_requests: object, context: Any) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, objection)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, rejection)
 
         # A streaming handler suits every kind of call, and answers without reading a request.
         return grpc.stream_stream_rpc_method_handler(refuse)

@@ -14,9 +14,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from elf_controller._server.http import HttpServer
-from elf_controller._server.hub import Hub
-from elf_controller._server.security import Gate, Tls, TokenInterceptor
-from elf_controller._server.service import Service
+from elf_controller._server.manager import JobManager
+from elf_controller._server.security import Tls, TokenAuth, TokenInterceptor
+from elf_controller._server.service import ControllerService
 from elf_controller._server.storage import Storage
 from elf_proto._address import Address
 from elf_proto._client import prepare_grpc
@@ -63,7 +63,7 @@ class Controller:
     def stop(self) -> None:
         """Stops serving. Workers go on training, and find a controller that is started on the same state."""
         with suppress(RuntimeError):  # its loop has ended already
-            self._loop.call_soon_threadsafe(self._hub.stop)
+            self._loop.call_soon_threadsafe(self._manager.stop)
         self._thread.join(_START_STOP_SECONDS)
 
     def __enter__(self) -> Self:
@@ -95,19 +95,19 @@ class Controller:
 
     async def _serve(self, storage: Storage) -> None:
         settings = self._settings
-        self._loop, self._hub = asyncio.get_running_loop(), Hub(storage, settings.lease)
+        self._loop, self._manager = asyncio.get_running_loop(), JobManager(storage, settings.lease)
         async with AsyncExitStack() as stack:
             if settings.http:
                 tls = settings.tls.http if settings.tls else None
-                http = HttpServer(settings.http, self._hub, settings.gate, tls)
+                http = HttpServer(settings.http, self._manager, settings.auth, tls)
                 stack.callback(http.close)
                 self.http_address = str(http.address)
-            server = await _grpc_server(self._hub, settings.gate)
+            server = await _grpc_server(self._manager, settings.auth)
             self.address = str(_bind(server, settings.listen, settings.tls))
             await server.start()
             stack.push_async_callback(_stop, server)
             self._started.set_result(None)
-            await self._hub.run()
+            await self._manager.run()
 
 
 @dataclass(frozen=True)
@@ -116,13 +116,13 @@ class _Settings:
     http: Address | None
     state: str | PathLike[str] | None
     lease: float
-    gate: Gate
+    auth: TokenAuth
     tls: Tls | None
 
 
-async def _grpc_server(hub: Hub, gate: Gate) -> grpc.aio.Server:
-    server = grpc.aio.server(options=_OPTIONS, interceptors=[] if gate.is_open else [TokenInterceptor(gate)])
-    add_ControllerServicer_to_server(Service(hub), server)  # type: ignore[arg-type]
+async def _grpc_server(manager: JobManager, auth: TokenAuth) -> grpc.aio.Server:
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[] if auth.is_open else [TokenInterceptor(auth)])
+    add_ControllerServicer_to_server(ControllerService(manager), server)  # type: ignore[arg-type]
     service = DESCRIPTOR.services_by_name["Controller"].full_name
     checks = health.aio.HealthServicer()
     await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
@@ -171,9 +171,9 @@ def create_controller(
     """
     if not (isinstance(lease, int | float) and 0 < lease < math.inf):
         raise UsageError(f"the lease must be a positive number of seconds, not {lease!r}")
-    listen, web, gate = Address.parse(address), None if http is None else Address.parse(http), Gate()
+    listen, web, auth = Address.parse(address), None if http is None else Address.parse(http), TokenAuth()
     for exposed in filter(None, (listen, web)):
-        gate.check_exposure(exposed, insecure)
+        auth.check_exposure(exposed, insecure)
     prepare_grpc()
     tls = None if tls_cert is None and tls_key is None else Tls(tls_cert, tls_key)
-    return Controller(_Settings(listen, web, state, lease, gate, tls))
+    return Controller(_Settings(listen, web, state, lease, auth, tls))

@@ -9,19 +9,19 @@ from google.protobuf.message import Message
 
 from elf_controller._core.job import Job
 from elf_controller._core.record import JobRecord, Stage
-from elf_controller._server.hub import Room
+from elf_controller._server.runtime import JobRuntime
 from elf_proto import elf_pb2 as pb
 
 
-def describe(room: Room) -> pb.JobInfo:
-    job, record, history = room.job, room.job.record, room.history
+def describe(runtime: JobRuntime) -> pb.JobInfo:
+    job, record, history = runtime.job, runtime.job.record, runtime.history
     workers = [
         pb.WorkerInfo(
             name=name,
             host=job.workers[worker].hello.host if worker in job.workers else "",
             rank=record.current.ranks.get(worker),
             state=_worker_state(job, worker),
-            telemetry=room.streams[worker].telemetry if worker in room.streams else None,
+            telemetry=runtime.telemetry(worker),
         )
         for worker, name in job.names().items()
     ]
@@ -46,33 +46,33 @@ def describe(room: Room) -> pb.JobInfo:
     )
 
 
-def dashboard(rooms: Mapping[str, Room], chosen: str) -> dict[str, Any]:
+def dashboard(runtimes: Mapping[str, JobRuntime], chosen: str) -> dict[str, Any]:
     """A line on every job, and all about one: the one chosen, or else the newest of those that run."""
-    records = [room.job.record for room in rooms.values()]
+    records = [runtime.job.record for runtime in runtimes.values()]
     if not records:
         return {"jobs": [], "job": None}
-    room = rooms.get(chosen) or rooms[max(reversed(records), key=lambda r: r.stage is Stage.RUNNING).name]
+    runtime = runtimes.get(chosen) or runtimes[max(reversed(records), key=lambda r: r.stage is Stage.RUNNING).name]
     return {
         "jobs": [{"name": record.name, "state": _job_state(record), "step": record.step} for record in records],
-        "job": describe(room),
-        "points": [point._asdict() for point in room.history.points],
-        "events": list(room.history.events),
-        "longest_pause_seconds": room.history.longest_pause,
+        "job": describe(runtime),
+        "points": [point._asdict() for point in runtime.history.points],
+        "events": list(runtime.history.events),
+        "longest_pause_seconds": runtime.history.longest_pause,
     }
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     """Messages as JSON data. Unlike protobuf's own mapping, it has every field, and numbers stay numbers."""
     if isinstance(value, Message):
         return {
-            name: None if field.has_presence and not value.HasField(name) else plain(getattr(value, name))
+            name: None if field.has_presence and not value.HasField(name) else to_jsonable(getattr(value, name))
             for name, field in value.DESCRIPTOR.fields_by_name.items()
         }
     if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
+        return {name: to_jsonable(item) for name, item in value.items()}
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else [plain(item) for item in value]
+    return value if isinstance(value, str | int | None) else [to_jsonable(item) for item in value]
 
 
 def _job_state(record: JobRecord) -> str:

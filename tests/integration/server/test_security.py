@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from elf_controller import create_controller
 from elf_controller._cli.operator import Operator
-from elf_controller._server.security import Gate
+from elf_controller._server.security import TokenAuth
 from elf_proto import elf_pb2 as pb
 from elf_proto._address import Address
 from elf_proto._errors import ControllerError, UsageError
@@ -102,9 +102,9 @@ def test_beyond_loopback_takes_a_token_or_a_flag(monkeypatch, address):
     for options in ({"address": address}, {"http": address}):
         with pytest.raises(UsageError, match=r"ELF_TOKEN.*--insecure"):
             create_controller(**options)
-    Gate().check_exposure(Address.parse(address), insecure=True)
+    TokenAuth().check_exposure(Address.parse(address), insecure=True)
     monkeypatch.setenv("ELF_TOKEN", TOKEN)
-    Gate().check_exposure(Address.parse(address), insecure=False)
+    TokenAuth().check_exposure(Address.parse(address), insecure=False)
 
 
 def test_what_counts_as_loopback():

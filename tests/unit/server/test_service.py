@@ -6,8 +6,8 @@ import threading
 import grpc
 import pytest
 
-from elf_controller._server.hub import Hub
-from elf_controller._server.service import Service
+from elf_controller._server.manager import JobManager
+from elf_controller._server.service import ControllerService
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
 from support.wire import SECONDS, WAITING, hello
@@ -79,21 +79,21 @@ class Server:
             rpc.termination()
 
 
-class TidyHub(Hub):
+class TidyManager(JobManager):
     """Can end every stream, those of forgotten jobs too. Each has a thread that would keep the process alive."""
 
     opened = frozenset()
 
-    def open(self, name):
-        room = super().open(name)
-        self.opened |= {room}
-        return room
+    def get_or_create(self, name):
+        runtime = super().get_or_create(name)
+        self.opened |= {runtime}
+        return runtime
 
     def end_streams(self):
         self.stop()
-        for room in self.opened:
-            for stream in room.streams.values():
-                stream.send(None)
+        for runtime in self.opened:
+            for connection in runtime._connections.values():
+                connection.close()
 
 
 @pytest.fixture
@@ -103,10 +103,10 @@ def server():
         loop, done = runner.get_loop(), asyncio.Event()
         thread = threading.Thread(target=runner.run, args=(done.wait(),))
         thread.start()
-        hub = TidyHub(storage, lease=SECONDS)
-        server = Server(Bridge(Service(hub), loop))
+        manager = TidyManager(storage, lease=SECONDS)
+        server = Server(Bridge(ControllerService(manager), loop))
         yield server
-        loop.call_soon_threadsafe(hub.end_streams)
+        loop.call_soon_threadsafe(manager.end_streams)
         server.close()
         loop.call_soon_threadsafe(done.set)
         thread.join(SECONDS)

@@ -1,0 +1,96 @@
+"""All of a controller's jobs, their clock, and when their decisions are flushed."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+
+from elf_controller._core.record import JobRecord
+from elf_controller._server.runtime import JobRuntime
+from elf_controller._server.storage import Storage
+from elf_proto import elf_pb2 as pb
+from elf_proto._errors import ControllerError
+from elf_proto._log import get_logger
+
+_TICK_SECONDS = 0.05
+_POSITION_SECONDS = 5.0  # how often a position that no decision has stored is stored anyway
+
+
+class JobManager:
+    def __init__(self, storage: Storage, lease: float) -> None:
+        self._storage, self._lease = storage, lease
+        self._jobs = {
+            record.name: JobRuntime(record, self._stored_events(record.name), lease, self._schedule_flush)
+            for record in storage.records()
+        }
+        self._log = get_logger()
+        self._unflushed: set[JobRuntime] = set()
+        self._stopped = False
+        self._error: ControllerError | None = None
+
+    @property
+    def jobs(self) -> Mapping[str, JobRuntime]:
+        return self._jobs
+
+    def get_or_create(self, name: str) -> JobRuntime:
+        if name not in self._jobs:
+            self._jobs[name] = JobRuntime(JobRecord(name, uuid.uuid4().hex), [], self._lease, self._schedule_flush)
+        return self._jobs[name]
+
+    def forget(self, name: str) -> None:
+        self._storage.forget(name)
+        del self._jobs[name]
+
+    def events(self, job: str, after: int) -> list[pb.Event]:
+        """A page of one job's events, or of all if `job` is empty."""
+        return self._storage.events(job, after)
+
+    def stop(self) -> None:
+        """From now on nothing is stored or sent, so the streams that we close are not taken for failures."""
+        self._stopped = True
+
+    async def run(self) -> None:
+        """Keeps time until `stop`. Raises if a decision could not be stored."""
+        last_tick = last_stored = time.monotonic()
+        while not self._stopped:
+            await asyncio.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            for runtime in self._jobs.values():
+                runtime.tick(now, after_stall=now - last_tick > _TICK_SECONDS + self._lease / 4)
+                self._unflushed.add(runtime)
+            store_position = now - last_stored >= _POSITION_SECONDS
+            self._flush(store_position)
+            last_tick, last_stored = now, now if store_position else last_stored
+        if self._error:
+            raise self._error
+
+    def _stored_events(self, job: str) -> Iterator[pb.Event]:
+        after = 0
+        while page := self.events(job, after):
+            yield from page
+            after = page[-1].id
+
+    def _schedule_flush(self, runtime: JobRuntime) -> None:
+        """All that a job decides in one turn of the event loop is stored in one write."""
+        if not self._unflushed:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unflushed.add(runtime)
+
+    def _flush(self, store_position: bool = False) -> None:
+        runtimes, self._unflushed = self._unflushed, set()
+        try:
+            for runtime in runtimes:
+                if self._stopped or self._jobs.get(runtime.name) is not runtime:
+                    continue
+                for event in runtime.flush(self._storage, store_position=store_position):
+                    self._log_event(event)
+                if runtime.is_abandoned:
+                    self.forget(runtime.name)
+        except ControllerError as error:
+            self._error = error
+            self.stop()
+
+    def _log_event(self, event: pb.Event) -> None:
+        log = self._log.warning if event.kind in ("failure", "refusal", "interruption", "stop") else self._log.info
+        who = {"worker": event.worker} if event.worker else {}
+        log(event.kind, job=event.job, **who, reason=event.reason, step=event.step, generation=event.generation)

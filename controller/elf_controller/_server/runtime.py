@@ -1,0 +1,134 @@
+"""One job on the event loop: gives its state machine the time, stores its decisions, and then sends them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from elf_controller._core.bounds import bounded
+from elf_controller._core.job import Job
+from elf_controller._core.record import JobRecord, Stage
+from elf_controller._server.history import History
+from elf_controller._server.rendezvous import RendezvousStore
+from elf_controller._server.storage import Storage
+from elf_proto import elf_pb2 as pb
+from elf_proto._limits import MAX_NAME_CHARS
+
+
+class WorkerConnection:
+    """The orders on their way to one worker. Only the newest are kept, since each replaces the one before."""
+
+    def __init__(self, worker: str) -> None:
+        self.worker = worker
+        self._orders: asyncio.Queue[pb.Orders | None] = asyncio.Queue(maxsize=1)
+
+    def send(self, orders: pb.Orders) -> None:
+        self._put(orders)
+
+    def close(self) -> None:
+        self._put(None)
+
+    async def next_orders(self) -> pb.Orders | None:
+        """None once it is closed."""
+        return await self._orders.get()
+
+    def _put(self, orders: pb.Orders | None) -> None:
+        if self._orders.full():
+            self._orders.get_nowait()
+        self._orders.put_nowait(orders)
+
+
+class JobRuntime:
+    """A `Job` with its connections, rendezvous stores and history. Others only read `job` and `history`.
+
+    It calls `on_input` whenever it has fed the job. What the job has decided takes effect at the next `flush`.
+    """
+
+    def __init__(
+        self, record: JobRecord, events: Iterable[pb.Event], lease: float, on_input: Callable[["JobRuntime"], None]
+    ) -> None:
+        self.name = record.name
+        self.job = Job(record, lease, time.monotonic())
+        self.history = History(events)
+        self._on_input = on_input
+        self._connections: dict[str, WorkerConnection] = {}
+        self._telemetry: dict[str, pb.Telemetry] = {}  # of those that are connected
+        self._rendezvous: dict[int, RendezvousStore] = {}
+        self._stored_ballots = 0
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether all its workers went before it began."""
+        return self.job.record.stage is Stage.WAITING and not self._connections
+
+    def telemetry(self, worker: str) -> pb.Telemetry | None:
+        return self._telemetry.get(worker)
+
+    def rendezvous(self, incarnation: str, generation: int) -> RendezvousStore | None:
+        """None if that generation is over."""
+        if incarnation != self.job.record.incarnation or generation not in self.job.open_generations():
+            return None
+        return self._rendezvous.setdefault(generation, RendezvousStore())
+
+    def connect(self, first: pb.Report) -> WorkerConnection:
+        """Takes a stream's first report."""
+        worker = first.hello.worker
+        if replaced := self._connections.get(worker):
+            replaced.close()  # hellos can overtake each other, so this may be the one that its worker uses
+        connection = self._connections[worker] = WorkerConnection(worker)
+        self._add_telemetry(worker, first)
+        self.job.on_hello(first.hello, bounded(first.status), time.monotonic())
+        self._on_input(self)
+        return connection
+
+    def receive(self, connection: WorkerConnection, report: pb.Report) -> None:
+        if self._is_current(connection):
+            self._add_telemetry(connection.worker, report)
+            self.job.on_status(connection.worker, bounded(report.status), time.monotonic())
+            self._on_input(self)
+
+    def disconnect(self, connection: WorkerConnection) -> None:
+        if self._is_current(connection):
+            del self._connections[connection.worker], self._telemetry[connection.worker]
+            self.job.on_disconnect(connection.worker, time.monotonic())
+            self._on_input(self)
+
+    def remove(self, worker: str) -> None:
+        self.job.remove(worker, time.monotonic())
+        self._on_input(self)
+
+    def tick(self, now: float, *, after_stall: bool) -> None:
+        """The caller flushes."""
+        if after_stall:
+            self.job.renew_leases(now)
+        self.job.tick(now)
+
+    def flush(self, storage: Storage, *, store_position: bool) -> list[pb.Event]:
+        """Returns the new events. With `store_position`, progress is stored even if nothing was decided."""
+        record, effects = self.job.record, self.job.drain()
+        for event in effects.events:
+            event.time = time.time()
+        if effects.store or (store_position and record.ballots != self._stored_ballots):
+            storage.store(record, effects.events)
+            self._stored_ballots = record.ballots
+        for worker, orders in effects.orders.items():
+            if connection := self._connections.get(worker):
+                connection.send(orders)
+        for generation in self._rendezvous.keys() - self.job.open_generations():
+            self._rendezvous.pop(generation).close()
+        for event in effects.events:
+            self.history.add_event(event)
+        if record.stage is Stage.RUNNING:
+            self.history.sample(time.time(), training=not record.fence)
+        return effects.events
+
+    def _is_current(self, connection: WorkerConnection) -> bool:
+        """False once its worker has opened a newer one."""
+        return self._connections.get(connection.worker) is connection
+
+    def _add_telemetry(self, worker: str, report: pb.Report) -> None:
+        telemetry = self._telemetry[worker] = bounded(report.telemetry)
+        gpu = telemetry.gpu
+        if max(len(gpu.model), len(gpu.uuid)) > MAX_NAME_CHARS:  # these become metric labels
+            gpu.model, gpu.uuid = gpu.model[:MAX_NAME_CHARS], gpu.uuid[:MAX_NAME_CHARS]
+        if report.status.holder and report.status.generation >= self.job.record.verdict.number:
+            self.history.add_telemetry(report.telemetry, time.time())
