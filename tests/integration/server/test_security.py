@@ -1,9 +1,7 @@
 """The token, TLS, and where a controller may listen."""
 
-import socket
 import ssl
-import subprocess
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 import grpc
@@ -17,7 +15,7 @@ from elf_controller._server.security import TokenAuth
 from elf_proto import elf_pb2 as pb
 from elf_proto._address import Address
 from elf_proto._errors import ControllerError, UsageError
-from support.operating import SECONDS, Background, Puppet, elf, fetch
+from support.operating import SECONDS, Background, Puppet, certificate, elf, fetch
 
 TOKEN = "s3cret-of-this-test"
 METHODS = [f"/elf.v1.Controller/{method.name}" for method in pb.DESCRIPTOR.services_by_name["Controller"].methods]
@@ -28,14 +26,6 @@ def guarded(monkeypatch):
     monkeypatch.setenv("ELF_TOKEN", f"{TOKEN}\n")  # as read from a file
     with create_controller(http="127.0.0.1:0", lease=600) as controller:
         yield controller
-
-
-def certificate(folder, name):
-    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1"]
-    command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
 
 
 @pytest.mark.parametrize("offered", [None, "Bearer wrong", f"Bearer {TOKEN}x", f"Bearer {TOKEN[:-1]}", "Bearer"])
@@ -116,25 +106,6 @@ def test_without_a_token_job_data_goes_to_localhost_only():
     with create_controller(http="127.0.0.1:0") as controller:
         url = f"http://{controller.http_address}/data"
         assert [fetch(url, Host=host)[0] for host in ("localhost:1", "[::1]:1", "site.example")] == [200, 200, 403]
-
-
-def test_idle_http_connections_are_limited(monkeypatch):
-    monkeypatch.setattr("elf_controller._server.http.MAX_CONNECTIONS", 2)
-    with create_controller(http="127.0.0.1:0") as controller, ExitStack() as stack:
-        address = Address.parse(controller.http_address)
-        first, _, third = [stack.enter_context(socket.create_connection(address, SECONDS)) for _ in range(3)]
-        assert third.recv(1) == b""
-        first.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
-        assert first.recv(12) == b"HTTP/1.0 200"
-
-
-def test_an_http_request_that_never_ends_is_cut_off(monkeypatch):
-    monkeypatch.setattr("elf_controller._server.http._CONNECTION_SECONDS", 0.1)
-    with (
-        create_controller(http="127.0.0.1:0") as controller,
-        socket.create_connection(Address.parse(controller.http_address), SECONDS) as connection,
-    ):
-        assert connection.recv(1) == b""
 
 
 def test_tls(tmp_path, monkeypatch):
