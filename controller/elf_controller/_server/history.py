@@ -19,6 +19,14 @@ class Point(NamedTuple):
     loss: float | None
 
 
+class Totals(NamedTuple):
+    """Since the controller started."""
+
+    events: dict[tuple[str, str], int]  # by kind and cause
+    pauses: tuple[int, ...]  # in each of `PAUSE_BUCKETS`
+    paused_seconds: float
+
+
 class History:
     """Times are seconds since 1970. The `earlier` events, from before a restart, are listed but not counted."""
 
@@ -28,9 +36,10 @@ class History:
         self.checkpoint_time: float | None = None
         self.points: list[Point] = []
         self.events: deque[pb.Event] = deque(earlier, maxlen=MAX_EVENTS)
-        self.counts: Counter[tuple[str, str]] = Counter()  # of events, by kind and cause
-        self.pauses = [0] * len(PAUSE_BUCKETS)
-        self.paused_seconds = self.longest_pause = 0.0
+        self.longest_pause = 0.0
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._pauses = [0] * len(PAUSE_BUCKETS)
+        self._paused_seconds = 0.0
         self._paused_generation = self._samples = 0
         self._advanced = math.inf  # when the count of samples last grew
         self._interval = 0.5
@@ -50,15 +59,19 @@ class History:
         # All members wait out the same pause, so the first to report it speaks for the rest.
         if telemetry.pause_generation > self._paused_generation and 0 < telemetry.pause_seconds < math.inf:
             self._paused_generation = telemetry.pause_generation
-            self.pauses[bisect.bisect_left(PAUSE_BUCKETS, telemetry.pause_seconds)] += 1
-            self.paused_seconds += telemetry.pause_seconds
+            self._pauses[bisect.bisect_left(PAUSE_BUCKETS, telemetry.pause_seconds)] += 1
+            self._paused_seconds += telemetry.pause_seconds
             self.longest_pause = max(self.longest_pause, telemetry.pause_seconds)
 
     def add_event(self, event: pb.Event) -> None:
         self.events.append(event)
-        self.counts[event.kind, event.cause] += 1
+        self._counts[event.kind, event.cause] += 1
         if event.kind == "resume":
             self._samples = 0  # it may go back to a checkpoint
+
+    def totals(self) -> Totals:
+        """A copy, for another thread to read."""
+        return Totals(dict(self._counts), tuple(self._pauses), self._paused_seconds)
 
     def sample(self, now: float, training: bool) -> None:
         """Call often. The points span the whole job: when they are too many, every other one goes."""

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from elf_controller._server.history import PAUSE_BUCKETS, History
+from elf_controller._server.history import PAUSE_BUCKETS
 from elf_controller._server.runtime import JobRuntime
 from elf_controller._server.views import describe
 from elf_proto import elf_pb2 as pb
@@ -48,35 +48,40 @@ _COUNTERS = {
 Reading = tuple[str, dict[str, str], float]
 
 
-class Scrape(Collector):
-    """Build it on the event loop. It may then be rendered on any thread."""
+class MetricsSnapshot(Collector):
+    """Take it on the event loop. It may then be collected, which is most of the work, on any thread."""
 
     def __init__(self, runtimes: Iterable[JobRuntime]) -> None:
-        self._gauges = {name: GaugeMetricFamily(name, text) for name, text in _GAUGES.items()}
-        self._counters = {
-            kind: CounterMetricFamily(name, text, labels=["job_name", "reason"])
-            for kind, (name, text, _) in _COUNTERS.items()
-        }
-        self._pauses = HistogramMetricFamily(
-            "elf_pause_seconds", "Time between the two commits around a change of members.", labels=["job_name"]
-        )
-        for runtime in runtimes:
-            job = describe(runtime)
-            # `job` is a label that Prometheus sets itself.
-            for name, labels, value in itertools.chain(_job_readings(job), _worker_readings(job)):
-                self._gauges[name].add_sample(name, {"job_name": job.name, **labels}, value)
-            self._add_history(job.name, runtime.history)
+        self._jobs = [(describe(runtime), runtime.history.totals()) for runtime in runtimes]
 
     def collect(self) -> list[Metric]:
-        return [*self._gauges.values(), *self._counters.values(), self._pauses]
+        return [*self._gauges(), *self._counters(), self._pauses()]
 
-    def _add_history(self, job: str, history: History) -> None:
-        zeros = {(kind, reason): 0 for kind, (_, _, reasons) in _COUNTERS.items() for reason in reasons}
-        for (kind, reason), count in (zeros | history.counts).items():
-            if kind in self._counters:
-                self._counters[kind].add_metric([job, reason], count)
-        buckets = zip(map(floatToGoString, PAUSE_BUCKETS), itertools.accumulate(history.pauses), strict=True)
-        self._pauses.add_metric([job], list(buckets), history.paused_seconds)
+    def _gauges(self) -> Iterable[Metric]:
+        gauges = {name: GaugeMetricFamily(name, text) for name, text in _GAUGES.items()}
+        for job, _ in self._jobs:
+            for name, labels, value in itertools.chain(_job_readings(job), _worker_readings(job)):
+                # `job` is a label that Prometheus sets itself.
+                gauges[name].add_sample(name, {"job_name": job.name, **labels}, value)
+        return gauges.values()
+
+    def _counters(self) -> Iterator[Metric]:
+        for kind, (name, text, reasons) in _COUNTERS.items():
+            counter = CounterMetricFamily(name, text, labels=["job_name", "reason"])
+            for job, totals in self._jobs:
+                counts = {reason: count for (its_kind, reason), count in totals.events.items() if its_kind == kind}
+                for reason, count in (dict.fromkeys(reasons, 0) | counts).items():
+                    counter.add_metric([job.name, reason], count)
+            yield counter
+
+    def _pauses(self) -> Metric:
+        histogram = HistogramMetricFamily(
+            "elf_pause_seconds", "Time between the two commits around a change of members.", labels=["job_name"]
+        )
+        for job, totals in self._jobs:
+            buckets = zip(map(floatToGoString, PAUSE_BUCKETS), itertools.accumulate(totals.pauses), strict=True)
+            histogram.add_metric([job.name], list(buckets), totals.paused_seconds)
+        return histogram
 
 
 def _job_readings(job: pb.JobInfo) -> Iterator[Reading]:

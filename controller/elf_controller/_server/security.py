@@ -48,7 +48,8 @@ class TokenAuth:
 
 
 def _digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode()).digest()
+    """An HTTP header's bytes that are not UTF-8 come as surrogates."""
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).digest()
 
 
 class TokenInterceptor(grpc.aio.ServerInterceptor):

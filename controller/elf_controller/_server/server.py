@@ -9,37 +9,18 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Self
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-
-from elf_controller._server.http import HttpServer
+from elf_controller._server.grpc_server import serve_grpc
 from elf_controller._server.manager import JobManager
-from elf_controller._server.security import Tls, TokenAuth, TokenInterceptor
-from elf_controller._server.service import ControllerService
+from elf_controller._server.security import Tls, TokenAuth
 from elf_controller._server.storage import Storage
 from elf_proto._address import Address
 from elf_proto._client import prepare_grpc
-from elf_proto._errors import ControllerError, UsageError
-from elf_proto._limits import MAX_MESSAGE_BYTES
+from elf_proto._errors import UsageError
 from elf_proto._log import get_logger
-from elf_proto.elf_pb2 import DESCRIPTOR
-from elf_proto.elf_pb2_grpc import add_ControllerServicer_to_server
 
 _START_STOP_SECONDS = 60
 _SIGNAL_SECONDS = 0.2
 _WIND_UP_SECONDS = 5
-
-_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second controller would share the port in silence
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-    # Leases judge silence. If gRPC closed a silent connection first, a partition would pass for a death.
-    ("grpc.keepalive_timeout_ms", 3_600_000),
-    # Thousands of workers may call in the same instant.
-    ("grpc.server.max_pending_requests", 20_000),
-    ("grpc.server.max_pending_requests_hard_limit", 40_000),
-]
 
 
 class Controller:
@@ -86,28 +67,37 @@ class Controller:
 
     def _run(self) -> None:
         try:
-            with closing(Storage(self._settings.state)) as storage:
-                asyncio.run(self._serve(storage))
+            # Not the loop that the program may have chosen: uvloop would bypass the limits on HTTP connections.
+            with (
+                closing(Storage(self._settings.state)) as storage,
+                asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner,
+            ):
+                runner.run(self._serve(storage))
         except Exception as error:
             (self._ended if self._started.done() else self._started).set_exception(error)
         else:
             self._ended.set_result(None)
 
     async def _serve(self, storage: Storage) -> None:
-        settings = self._settings
+        settings, tls = self._settings, self._settings.tls
+        if settings.http:  # aiohttp is slow to import, so only if it is needed, and before any lease runs
+            from elf_controller._server.http_server import serve_http
         self._loop, self._manager = asyncio.get_running_loop(), JobManager(storage, settings.lease)
         async with AsyncExitStack() as stack:
+            stack.push_async_callback(_wind_up)
             if settings.http:
-                tls = settings.tls.http if settings.tls else None
-                http = HttpServer(settings.http, self._manager, settings.auth, tls)
-                stack.callback(http.close)
-                self.http_address = str(http.address)
-            server = await _grpc_server(self._manager, settings.auth)
-            self.address = str(_bind(server, settings.listen, settings.tls))
-            await server.start()
-            stack.push_async_callback(_stop, server)
+                http = serve_http(settings.http, self._manager, settings.auth, tls.http if tls else None)
+                self.http_address = str(await stack.enter_async_context(http))
+            grpc = serve_grpc(settings.listen, self._manager, settings.auth, tls.grpc if tls else None)
+            self.address = str(await stack.enter_async_context(grpc))
             self._started.set_result(None)
             await self._manager.run()
+
+
+async def _wind_up() -> None:
+    """Calls outlive their server a little, and gRPC prints a traceback for each that the loop's end cancels."""
+    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(calls, timeout=_WIND_UP_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -118,34 +108,6 @@ class _Settings:
     lease: float
     auth: TokenAuth
     tls: Tls | None
-
-
-async def _grpc_server(manager: JobManager, auth: TokenAuth) -> grpc.aio.Server:
-    server = grpc.aio.server(options=_OPTIONS, interceptors=[] if auth.is_open else [TokenInterceptor(auth)])
-    add_ControllerServicer_to_server(ControllerService(manager), server)  # type: ignore[arg-type]
-    service = DESCRIPTOR.services_by_name["Controller"].full_name
-    checks = health.aio.HealthServicer()
-    await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    return server
-
-
-async def _stop(server: grpc.aio.Server) -> None:
-    await server.stop(None)
-    # Its calls are still winding up, and gRPC prints a traceback for each that the loop's end cancels.
-    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(calls, timeout=_WIND_UP_SECONDS)
-
-
-def _bind(server: grpc.aio.Server, address: Address, tls: Tls | None) -> Address:
-    try:
-        port = server.add_secure_port(str(address), tls.grpc) if tls else server.add_insecure_port(str(address))
-    except RuntimeError:
-        raise ControllerError(
-            f"cannot listen on {address}: the port is in use, or the address is not this host's"
-        ) from None
-    return address._replace(port=port)
 
 
 def create_controller(

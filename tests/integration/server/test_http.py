@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 import pytest
 
 from elf_controller import create_controller
-from elf_controller._server import http as http_server
+from elf_controller._server import http_server
 from elf_proto._address import Address
 from support.operating import SECONDS, Puppet, certificate, fetch, until
 

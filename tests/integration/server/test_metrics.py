@@ -103,7 +103,7 @@ def test_history_is_bounded_and_spans_the_whole_job():
         history.add_event(pb.Event(kind="join", cause="arrived"))
     assert MAX_POINTS / 2 <= len(history.points) <= MAX_POINTS
     assert history.points[0].time == 0 and history.points[-1].time > 49_800
-    assert (len(history.events), history.counts) == (MAX_EVENTS, {("join", "arrived"): 50_000})
+    assert (len(history.events), history.totals().events) == (MAX_EVENTS, {("join", "arrived"): 50_000})
 
 
 def test_the_rate_falls_while_a_step_drags_on():
