@@ -13,7 +13,7 @@ import pytest
 from control_plane import ControlPlane, self_signed
 from kubelet import Kubelet
 
-from elf_controller._cli.operator import Operator
+from elf_controller._cli.client import AdminClient
 from support.harness import wait_until
 from support.operating import HOSTILE, job_info
 
@@ -116,8 +116,8 @@ def await_members(namespace, count, without=()):
 
 
 def causes(namespace, *kinds):
-    with closing(Operator(namespace.address)) as operator:
-        return [event.cause for event in operator.events("train") if event.kind in kinds]
+    with closing(AdminClient(namespace.address)) as client:
+        return [event.cause for event in client.events("train") if event.kind in kinds]
 
 
 def test_a_job_is_scaled_and_loses_pods_and_ends_with_the_weights_of_one_process(namespace, monkeypatch):

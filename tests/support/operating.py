@@ -15,7 +15,7 @@ from pathlib import Path
 
 import grpc
 
-from elf_controller._cli.operator import NotFound, Operator
+from elf_controller._cli.client import AdminClient, NotFound
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
 
@@ -40,8 +40,8 @@ def elf(*args, **env):
 
 
 def job_info(address, job="default"):
-    with closing(Operator(address)) as operator, suppress(NotFound):
-        return operator.jobs(job)[0]
+    with closing(AdminClient(address)) as client, suppress(NotFound):
+        return client.jobs(job)[0]
     return pb.JobInfo()
 
 

@@ -1,5 +1,5 @@
-"""The `elf` command. A new command goes here."""
+"""The `elf` command. A new command goes in `commands/`."""
 
-from elf_controller._cli.commands import main
+from elf_controller._cli.app import main
 
 __all__ = ["main"]

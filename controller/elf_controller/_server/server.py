@@ -1,21 +1,14 @@
-"""The gRPC server, on a thread with an event loop of its own."""
+"""The controller's thread, on whose event loop the jobs, gRPC and HTTP all run."""
 
 import asyncio
-import math
 import threading
 from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, closing, suppress
-from dataclasses import dataclass
-from os import PathLike
-from typing import Self
 
 from elf_controller._server.grpc_server import serve_grpc
 from elf_controller._server.manager import JobManager
-from elf_controller._server.security import Tls, TokenAuth
+from elf_controller._server.settings import Settings
 from elf_controller._server.storage import Storage
-from elf_proto._address import Address
-from elf_proto._client import prepare_grpc
-from elf_proto._errors import UsageError
 from elf_proto._log import get_logger
 
 _START_STOP_SECONDS = 60
@@ -23,15 +16,10 @@ _SIGNAL_SECONDS = 0.2
 _WIND_UP_SECONDS = 5
 
 
-class Controller:
-    """A running controller, as `create_controller` returns it.
+class Server:
+    """It is serving once it has been constructed. Its public methods are for other threads than its own."""
 
-    Attributes:
-        address: The HOST:PORT that it listens on.
-        http_address: The HOST:PORT of the dashboard and the metrics, or None.
-    """
-
-    def __init__(self, settings: "_Settings") -> None:
+    def __init__(self, settings: Settings) -> None:
         self.address = ""
         self.http_address: str | None = None
         self._settings = settings
@@ -41,29 +29,26 @@ class Controller:
         self._thread.start()
         self._started.result(_START_STOP_SECONDS)
 
-    def stop(self) -> None:
-        """Stops serving. Workers go on training, and find a controller that is started on the same state."""
-        with suppress(RuntimeError):  # its loop has ended already
-            self._loop.call_soon_threadsafe(self._manager.stop)
-        self._thread.join(_START_STOP_SECONDS)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def _announce(self) -> None:
+    def log_addresses(self) -> None:
         scheme = "https" if self._settings.tls else "http"
         dashboard = {"dashboard": f"{scheme}://{self.http_address}/"} if self.http_address else {}
         get_logger().info("listening", address=self.address, **dashboard)
 
-    def _wait(self) -> None:
+    def error(self) -> BaseException | None:
+        """Why it has stopped by itself, if it has."""
+        return self._ended.exception() if self._ended.done() else None
+
+    def wait(self) -> None:
         """Until it has stopped. Raises why, if it was not asked to."""
         # In slices, since a signal that lands on another thread does not wake this one.
         while not wait([self._ended], _SIGNAL_SECONDS).done:
             pass
         self._ended.result()
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # its loop has ended already
+            self._loop.call_soon_threadsafe(self._manager.stop)
+        self._thread.join(_START_STOP_SECONDS)
 
     def _run(self) -> None:
         try:
@@ -98,44 +83,3 @@ async def _wind_up() -> None:
     """Calls outlive their server a little, and gRPC prints a traceback for each that the loop's end cancels."""
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(calls, timeout=_WIND_UP_SECONDS)
-
-
-@dataclass(frozen=True)
-class _Settings:
-    listen: Address
-    http: Address | None
-    state: str | PathLike[str] | None
-    lease: float
-    auth: TokenAuth
-    tls: Tls | None
-
-
-def create_controller(
-    address: str = "127.0.0.1:0",
-    *,
-    state: str | PathLike[str] | None = None,
-    lease: float = 10.0,
-    http: str | None = None,
-    tls_cert: str | PathLike[str] | None = None,
-    tls_key: str | PathLike[str] | None = None,
-    insecure: bool = False,
-) -> Controller:
-    """Starts a controller on a thread of this process. If `ELF_TOKEN` is set, its clients need the same.
-
-    Args:
-        address: Where to listen. Port 0 takes a free one; the result's `address` says which.
-        state: The SQLite file that lets jobs outlive this controller. With none, they are kept in memory.
-        lease: Seconds of silence after which a worker counts as lost.
-        http: Where to serve the dashboard and Prometheus metrics; see the result's `http_address`.
-        tls_cert: A PEM certificate chain, to serve both over TLS. Clients then need `ELF_TLS_CA`.
-        tls_key: That certificate's PEM private key.
-        insecure: Allows listening beyond loopback with no `ELF_TOKEN`.
-    """
-    if not (isinstance(lease, int | float) and 0 < lease < math.inf):
-        raise UsageError(f"the lease must be a positive number of seconds, not {lease!r}")
-    listen, web, auth = Address.parse(address), None if http is None else Address.parse(http), TokenAuth()
-    for exposed in filter(None, (listen, web)):
-        auth.check_exposure(exposed, insecure)
-    prepare_grpc()
-    tls = None if tls_cert is None and tls_key is None else Tls(tls_cert, tls_key)
-    return Controller(_Settings(listen, web, state, lease, auth, tls))

@@ -43,7 +43,7 @@ def command(monkeypatch, capsys):
 
 
 def test_the_command_imports_no_torch():
-    check = "import sys, elf_controller._cli.commands; sys.exit('torch' in sys.modules or 'elf' in sys.modules)"
+    check = "import sys, elf_controller._cli.app; sys.exit('torch' in sys.modules or 'elf' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -6,12 +6,13 @@ import shlex
 import signal
 import socket
 import textwrap
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from elf_controller import create_controller
-from elf_controller._cli import host, launcher
+from elf_controller._cli.launcher import host, launch
 from elf_proto import elf_pb2 as pb
 from elf_proto._address import Address
 from elf_proto._errors import ControllerError, UsageError
@@ -152,13 +153,13 @@ def test_a_wildcard_address_becomes_one_that_peers_can_reach(monkeypatch):
     wildcard = Address("0.0.0.0", 5)
     monkeypatch.delenv("ELF_HOST", raising=False)
     monkeypatch.setattr(socket, "gethostbyname", lambda _: "192.0.2.7")
-    assert host.reachable(wildcard) == ("192.0.2.7", 5)
+    assert host.advertised_address(wildcard) == ("192.0.2.7", 5)
     monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
     with pytest.raises(UsageError, match="ELF_HOST"):
-        host.reachable(wildcard)
-    assert host.reachable(Address("own-name", 5)).is_loopback  # so no one is told to come from another host
+        host.advertised_address(wildcard)
+    assert host.advertised_address(Address("own-name", 5)).is_loopback  # so no one is told to come from another host
     monkeypatch.setenv("ELF_HOST", "2001:db8::7")
-    assert host.reachable(wildcard) == ("2001:db8::7", 5)
+    assert host.advertised_address(wildcard) == ("2001:db8::7", 5)
 
 
 def test_a_crashed_worker_is_restarted_and_waits_for_no_one(script):
@@ -272,17 +273,17 @@ def test_its_controller_goes_on_for_workers_that_were_added(script):
 
 def test_its_controller_takes_the_default_address_or_else_a_free_one(monkeypatch):
     with create_controller() as first:
-        monkeypatch.setattr(launcher, "DEFAULT_CONTROLLER", first.address)
-        with launcher.own_controller(None) as second:
+        monkeypatch.setattr(launch, "DEFAULT_CONTROLLER", first.address)
+        with closing(launch.start_own_controller(None)) as second:
             assert second.address != first.address
-    with launcher.own_controller(None) as third:
+    with closing(launch.start_own_controller(None)) as third:
         assert third.address == first.address
 
 
 def test_no_worker_starts_without_the_named_controller(script, monkeypatch):
-    monkeypatch.setattr(launcher, "_CONTROLLER_SECONDS", 0.2)
-    plan = launcher.Plan([str(script(""))], [], "default", 1, None, 0, 0)
+    monkeypatch.setattr(launch, "_CONTROLLER_SECONDS", 0.2)
+    config = launch.LaunchConfig([str(script(""))], [], "default", 1, None, 0, 0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(ControllerError, match="no controller answers"):
-            launcher.launch(plan, f"127.0.0.1:{closed.getsockname()[1]}")
+            launch.launch(config, f"127.0.0.1:{closed.getsockname()[1]}")

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from elf_controller import create_controller
-from elf_controller._cli.operator import Operator
+from elf_controller._cli.client import AdminClient
 from elf_controller._server.history import MAX_EVENTS, MAX_POINTS, History
 from elf_proto import elf_pb2 as pb
 from support.operating import HOSTILE, Puppet, fetch, job_info, until
@@ -67,7 +67,7 @@ def test_metrics_follow_a_job_and_go_with_it(controller):
         assert not any(HOSTILE in key for key in series)
         a.finish()
     assert scrape(controller, HOSTILE)["elf_samples_per_second",] == 0
-    Operator(controller.address).forget(HOSTILE)
+    AdminClient(controller.address).forget(HOSTILE)
     assert scrape(controller) == {}
 
 

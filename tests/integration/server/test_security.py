@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from elf_controller import create_controller
-from elf_controller._cli.operator import Operator
+from elf_controller._cli.client import AdminClient
 from elf_controller._server.security import TokenAuth
 from elf_proto import elf_pb2 as pb
 from elf_proto._address import Address
@@ -115,8 +115,8 @@ def test_tls(tmp_path, monkeypatch):
         address, [url] = controller.address(), controller.expect(r"dashboard=(https://\S+)")
         for authority in ("", other):
             monkeypatch.setenv("ELF_TLS_CA", str(authority))
-            with closing(Operator(address)) as operator, pytest.raises(ControllerError, match="ELF_TLS_CA"):
-                operator.jobs("")
+            with closing(AdminClient(address)) as client, pytest.raises(ControllerError, match="ELF_TLS_CA"):
+                client.jobs("")
         with pytest.raises(OSError):
             fetch(url.replace("https", "http"))
         monkeypatch.setenv("ELF_TLS_CA", str(cert))

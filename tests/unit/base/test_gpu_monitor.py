@@ -13,8 +13,8 @@ import elf
 from elf._base import gpu as _gpu
 from elf._base.gpu import GpuMonitor
 from elf._client import session as _session
-from elf_controller._cli import host
-from elf_controller._cli.operator import Operator
+from elf_controller._cli.client import AdminClient
+from elf_controller._cli.launcher import host
 from elf_proto import elf_pb2 as pb
 from support.operating import SECONDS, fetch, job_info, until
 
@@ -223,8 +223,8 @@ def test_a_worker_whose_gpu_fails_leaves_with_the_reason_and_saves_nothing(drive
         finally:
             stop.set()
         assert [other.result(SECONDS) for other in others] == [True] * healthy
-        with closing(Operator(controller.address)) as operator:
-            [failure] = [event for event in operator.events("") if event.kind == "failure"]
+        with closing(AdminClient(controller.address)) as client:
+            [failure] = [event for event in client.events("") if event.kind == "failure"]
     assert (failure.worker, failure.cause) == ("sick", "gpu")
     assert failure.reason == "GPU-2 reported Xid 48: a double-bit ECC error"
 

@@ -34,7 +34,7 @@ _ERRORS = {
 }
 
 
-class Operator:
+class AdminClient:
     """An empty `job` means all jobs."""
 
     def __init__(self, address: str) -> None:

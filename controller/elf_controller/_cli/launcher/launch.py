@@ -1,4 +1,4 @@
-"""`elf run`: starts workers, decides which to restart, and says how the job ended."""
+"""Starts workers, decides which to restart, and says how the job ended."""
 
 import math
 import os
@@ -12,10 +12,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from elf_controller._cli import host
-from elf_controller._cli.operator import NotFound, Operator, Unreachable, checked_name
-from elf_controller._cli.processes import Processes
-from elf_controller._server.server import Controller, create_controller
+from elf_controller._cli.client import AdminClient, NotFound, Unreachable, checked_name
+from elf_controller._cli.launcher import host
+from elf_controller._cli.launcher.processes import Processes
+from elf_controller._server.server import Server
+from elf_controller._server.settings import Settings
 from elf_proto import elf_pb2 as pb
 from elf_proto._address import DEFAULT_CONTROLLER, Address
 from elf_proto._client import token
@@ -24,7 +25,7 @@ from elf_proto._log import get_logger
 
 _CONTROLLER_SECONDS = 15  # for a named controller that is starting at the same time
 _POLL_SECONDS = 0.1
-_LOOK_SECONDS = 0.5
+_CHECK_SECONDS = 0.5
 
 _REMOVED, _INTERRUPTED, _TERMINATED = 75, 130, 143
 # Exit codes that are no crash, and what each makes our own.
@@ -39,7 +40,7 @@ _LEFT = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchConfig:
     program: list[str]  # a script, or "-m" and a module
     args: list[str]
     job: str
@@ -54,36 +55,36 @@ class Plan:
             raise UsageError(f"there is no script {self.program[0]!r}")
 
 
-def own_controller(listen: str | None, **options: Any) -> Controller:
+def start_own_controller(listen: str | None, **options: Any) -> Server:
     """Prefers the default address, where the other commands look."""
     if os.environ.get("ELF_TLS_CA"):
         raise UsageError("ELF_TLS_CA is set, but only `elf controller` serves TLS: name one with --controller")
     if listen is None:
         with suppress(ControllerError):
-            return create_controller(DEFAULT_CONTROLLER, **options)
-    return create_controller("127.0.0.1:0" if listen is None else listen, **options)
+            return Server(Settings.parse(DEFAULT_CONTROLLER, **options))
+    return Server(Settings.parse("127.0.0.1:0" if listen is None else listen, **options))
 
 
-def launch(plan: Plan, controller: Controller | str) -> int:
-    """Runs the workers to their end, and returns the exit code."""
-    if isinstance(controller, Controller):
-        own, address = controller, host.reachable(Address.parse(controller.address))
-        controller._announce()
+def launch(config: LaunchConfig, controller: Server | str) -> int:
+    """Runs the workers to their end, and returns the exit code. `controller` is our own, or another's address."""
+    if isinstance(controller, Server):
+        own, address = controller, host.advertised_address(Address.parse(controller.address))
+        controller.log_addresses()
     else:
         own, address = None, Address.parse(controller)
-    with closing(Operator(str(address))) as operator, closing(Processes(plan.grace)) as processes:
-        return _Launcher(plan, address, own, operator, processes).run()
+    with closing(AdminClient(str(address))) as client, closing(Processes(config.grace)) as processes:
+        return _Launcher(config, address, own, client, processes).run()
 
 
 class _Launcher:
     def __init__(
-        self, plan: Plan, address: Address, own: Controller | None, operator: Operator, processes: Processes
+        self, config: LaunchConfig, address: Address, own: Server | None, client: AdminClient, processes: Processes
     ) -> None:
-        self._plan, self._address, self._own = plan, address, own
-        self._operator, self._processes = operator, processes
+        self._config, self._address, self._own = config, address, own
+        self._client, self._processes = client, processes
         self._log = get_logger()
-        self._before = self._await_controller()
-        self._ranks, self._threads, self._shares_gpus = host.place(plan.workers, self._before.workers)
+        self._job_at_start = self._await_controller()
+        self._ranks, self._threads, self._shares_gpus = host.place(config.workers, self._job_at_start.workers)
         self._count = len(self._ranks)
         self._restarts: Counter[int] = Counter()
         self._codes: list[int] = []  # of the workers that have ended for good
@@ -92,24 +93,24 @@ class _Launcher:
         self._kill_at = math.inf
 
     def run(self) -> int:
-        self._say_how_to_add_workers()
+        self._log_join_command()
         self._catch_signals()
         for rank in self._ranks:
-            self._start(rank, self._plan.initial_workers or self._count)
-        next_look = 0.0
+            self._start(rank, self._config.initial_workers or self._count)
+        next_check = 0.0
         while self._processes:
             for rank, code in self._processes.poll(_POLL_SECONDS).items():
-                self._ended(rank, code)
+                self._on_exit(rank, code)
             if time.monotonic() >= self._kill_at:
-                self._log.warning(f"killing the workers that have not left within {self._plan.grace} s")
+                self._log.warning(f"killing the workers that have not left within {self._config.grace} s")
                 self._processes.signal(signal.SIGKILL)
                 self._kill_at = math.inf
-            elif time.monotonic() >= next_look and not self._stopping:
-                self._look_for_trouble()
-                next_look = time.monotonic() + _LOOK_SECONDS
+            elif time.monotonic() >= next_check and not self._stopping:
+                self._check_health()
+                next_check = time.monotonic() + _CHECK_SECONDS
         if self._own:
-            self._serve_the_others()
-        return self._outcome()
+            self._serve_added_workers()
+        return self._exit_code()
 
     # Starting
 
@@ -117,7 +118,7 @@ class _Launcher:
         deadline = time.monotonic() + _CONTROLLER_SECONDS
         while True:
             try:
-                return self._operator.jobs(self._plan.job)[0]
+                return self._client.jobs(self._config.job)[0]
             except NotFound:
                 return pb.JobInfo()
             except Unreachable:
@@ -125,17 +126,17 @@ class _Launcher:
                     raise
                 time.sleep(_POLL_SECONDS)
 
-    def _say_how_to_add_workers(self) -> None:
-        plan = self._plan
-        command = ["elf", "run", "-n", "1", "--controller", str(self._address), "--job", plan.job]
+    def _log_join_command(self) -> None:
+        config = self._config
+        command = ["elf", "run", "-n", "1", "--controller", str(self._address), "--job", config.job]
         where = "on this host" if self._address.is_loopback else "on any host"
         needs = ", with the same ELF_TOKEN" if token() else ""
-        self._log.info(f"to add a worker {where}{needs}: {shlex.join([*command, *plan.program, *plan.args])}")
+        self._log.info(f"to add a worker {where}{needs}: {shlex.join([*command, *config.program, *config.args])}")
 
     def _start(self, rank: int, initial_workers: int) -> None:
         if self._stopping:
             return
-        command = [sys.executable, *self._plan.program, *self._plan.args]
+        command = [sys.executable, *self._config.program, *self._config.args]
         pid = self._processes.start(rank, command, self._environment(rank, initial_workers))
         if self._stopping:  # the signal came while this one was starting, too early for it to have any state
             os.kill(pid, signal.SIGTERM)
@@ -145,7 +146,7 @@ class _Launcher:
         defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(self._threads)}
         ours = {
             "ELF_CONTROLLER": str(self._address),
-            "ELF_JOB": self._plan.job,
+            "ELF_JOB": self._config.job,
             "ELF_INITIAL_WORKERS": str(initial_workers),
             "LOCAL_RANK": str(rank),
         }
@@ -178,13 +179,13 @@ class _Launcher:
         self._stop_workers(passed)
 
     def _stop_workers(self, number: int) -> None:
-        self._kill_at = min(self._kill_at, time.monotonic() + self._plan.grace)
+        self._kill_at = min(self._kill_at, time.monotonic() + self._config.grace)
         self._processes.signal(number)
 
-    def _look_for_trouble(self) -> None:
-        if self._own and self._own._ended.done():
-            self._error = ControllerError(f"the controller stopped: {self._own._ended.exception()}")
-        elif self._codes and self._processes and not self._plan.initial_workers:
+    def _check_health(self) -> None:
+        if self._own and (error := self._own.error()):
+            self._error = ControllerError(f"the controller stopped: {error}")
+        elif self._codes and self._processes and not self._config.initial_workers:
             job = self._job()
             if job.state == "waiting" and len(job.workers) >= len(self._processes):
                 self._error = ElfError(f"the job waits for {self._count} workers, but only {len(job.workers)} came")
@@ -193,36 +194,36 @@ class _Launcher:
 
     # Ending
 
-    def _ended(self, rank: int, code: int) -> None:
+    def _on_exit(self, rank: int, code: int) -> None:
         log = self._log.bind(local_rank=rank, **({"exit_code": code} if code >= 0 else {"signal": -code}))
         if code in _LEFT or self._stopping:
             log.info("worker ended")
         elif (state := self._job().state) in ("finished", "failed"):
             log.warning(f"worker crashed; not restarting it, since the job has {state}")
-        elif self._restarts[rank] >= self._plan.max_restarts:
+        elif self._restarts[rank] >= self._config.max_restarts:
             log.warning("worker crashed; it has no restarts left")
         else:
             self._restarts[rank] += 1
-            log.warning(f"worker crashed; restart {self._restarts[rank]} of {self._plan.max_restarts}")
+            log.warning(f"worker crashed; restart {self._restarts[rank]} of {self._config.max_restarts}")
             self._start(rank, initial_workers=1)  # the others may have come and gone
             return
         self._codes.append(code)
 
-    def _serve_the_others(self) -> None:
+    def _serve_added_workers(self) -> None:
         """Workers that were added from elsewhere still need our controller."""
-        since, told = time.monotonic(), False
+        since, logged = time.monotonic(), False
         while not self._stopping and _has_live_workers(self._job()):
-            if not told and time.monotonic() - since > 1:
+            if not logged and time.monotonic() - since > 1:
                 self._log.info("no worker is left here; the controller goes on for those that were added")
-                told = True
-            time.sleep(_LOOK_SECONDS)
+                logged = True
+            time.sleep(_CHECK_SECONDS)
         if not self._stopping:
-            self._look_for_trouble()
+            self._check_health()
 
-    def _outcome(self) -> int:
+    def _exit_code(self) -> int:
         job = self._job()
         # A job that had finished before we came says nothing about a script that crashed on its first line.
-        if job.state == "finished" and (self._before.state != "finished" or 0 in self._codes):
+        if job.state == "finished" and (self._job_at_start.state != "finished" or 0 in self._codes):
             self._log.info("the job finished", job=job.name, step=job.step)
             return 0
         if self._error:
@@ -241,9 +242,9 @@ class _Launcher:
     def _job(self) -> pb.JobInfo:
         """Without a state, and with the reason, if the controller cannot say."""
         try:
-            return self._operator.jobs(self._plan.job)[0]
+            return self._client.jobs(self._config.job)[0]
         except ControllerError as error:
-            return pb.JobInfo(name=self._plan.job, reason=str(error))
+            return pb.JobInfo(name=self._config.job, reason=str(error))
 
 
 def _has_live_workers(job: pb.JobInfo) -> bool:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 
 
-def guard(grace: float) -> None:
+def reap(grace: float) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # schedulers send these to every process
     pids = [int(pid) for line in deque(sys.stdin, maxlen=1) for pid in line.split()]
@@ -35,4 +35,4 @@ def _send(kill: Callable[[int, int], None], pids: list[int], number: int) -> lis
 
 
 if __name__ == "__main__":
-    guard(float(sys.argv[1]))
+    reap(float(sys.argv[1]))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from elf_controller._cli import guard
+from elf_controller._cli.launcher import reaper
 from elf_proto._log import log_format
 
 _READ_BYTES = 1 << 20  # more than a pipe holds, so one read empties it
@@ -70,8 +70,8 @@ class Processes:
     def __init__(self, grace: float) -> None:
         self._children: dict[int, tuple[subprocess.Popen[bytes], list[_Relay]]] = {}
         self._selector = selectors.DefaultSelector()
-        command = [sys.executable, "-I", "-S", guard.__file__, str(grace)]
-        self._guard = subprocess.Popen(
+        command = [sys.executable, "-I", "-S", reaper.__file__, str(grace)]
+        self._reaper = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
         )
 
@@ -91,7 +91,7 @@ class Processes:
             start_new_session=True,
         )
         self._children[rank] = child, relays
-        self._tell_guard()
+        self._update_reaper()
         for relay in relays:
             self._selector.register(relay.reader, selectors.EVENT_READ, relay)
         return child.pid
@@ -106,7 +106,7 @@ class Processes:
             if code:
                 with suppress(OSError):  # loader processes that it left behind would hold its sockets and GPU
                     os.killpg(child.pid, signal.SIGKILL)
-            self._tell_guard()
+            self._update_reaper()
             for relay in relays:
                 self._selector.unregister(relay.reader)
                 relay.close()
@@ -118,15 +118,15 @@ class Processes:
             child.send_signal(number)
 
     def close(self) -> None:
-        """Leaves any children that remain to the guard."""
-        assert self._guard.stdin
-        self._guard.stdin.close()
+        """Leaves any children that remain to the reaper."""
+        assert self._reaper.stdin
+        self._reaper.stdin.close()
         self._selector.close()
         if not self._children:
-            self._guard.kill()
-            self._guard.wait()
+            self._reaper.kill()
+            self._reaper.wait()
 
-    def _tell_guard(self) -> None:
-        assert self._guard.stdin
+    def _update_reaper(self) -> None:
+        assert self._reaper.stdin
         with suppress(BrokenPipeError):
-            self._guard.stdin.write(b" ".join(b"%d" % child.pid for child, _ in self._children.values()) + b"\n")
+            self._reaper.stdin.write(b" ".join(b"%d" % child.pid for child, _ in self._children.values()) + b"\n")

@@ -66,7 +66,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def reachable(listening: Address) -> Address:
+def advertised_address(listening: Address) -> Address:
     """The address to give to workers. Each tells its peers the address from which it reached the controller."""
     if not listening.is_wildcard:
         return _resolved(listening)
