@@ -15,6 +15,7 @@ from pathlib import Path
 
 import grpc
 
+from elf_controller import _cli
 from elf_controller._cli.client import AdminClient, NotFound
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
@@ -37,6 +38,16 @@ def elf(*args, **env):
     return subprocess.run(
         [*ELF, *map(str, args)], env=os.environ | env, capture_output=True, text=True, timeout=SECONDS
     )
+
+
+def elf_in_process(monkeypatch, capsys, *args):
+    """Runs `elf` in this process, and returns its exit code, output and error."""
+    monkeypatch.setattr(sys, "argv", ["elf", *args])
+    capsys.readouterr()
+    try:
+        _cli.main()
+    except SystemExit as end:
+        return end.code or 0, *capsys.readouterr()
 
 
 def job_info(address, job="default"):
@@ -122,7 +133,7 @@ class Background:
         print(self.output)
 
 
-class Puppet:
+class FakeWorker:
     """Speaks a worker's side of the protocol over a real stream, and reports whatever the test tells it to."""
 
     def __init__(self, address, name, job="default", initial_workers=1, total_steps=0):
@@ -145,12 +156,12 @@ class Puppet:
             self.telemetry.MergeFrom(pb.Telemetry(**telemetry))
             self._reports.put(pb.Report(status=self.status, telemetry=self.telemetry))
 
-    def seated(self):
+    def wait_for_rank(self):
         until(lambda: self.status.generation)
         return self
 
     def finish(self):
-        self.seated().report(phase=pb.Status.ENDED)
+        self.wait_for_rank().report(phase=pb.Status.ENDED)
         until(lambda: self.orders.verdict.kind == pb.Verdict.FINISH)
 
     def quit(self, cause=None, reason="it had enough"):

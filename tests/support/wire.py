@@ -23,6 +23,32 @@ def refusal(call, *args):
     return caught.value.code().name, caught.value.details()
 
 
+def nonsense(dice, kind, **fixed):
+    """A message whose fields are small values, which are likely to mean something, or extreme ones."""
+    parts = {}
+    for part in kind.DESCRIPTOR.fields:
+        if part.name in fixed or dice.random() < 0.4:
+            continue
+        if part.name == "description":
+            parts[part.name] = dice.choice([{}, {}, {}, {"seed": "1"}])
+        elif part.message_type:
+            parts[part.name] = nonsense(dice, getattr(pb, part.message_type.name))
+        else:
+            small = dice.randrange(8)
+            parts[part.name] = dice.choice(
+                {
+                    part.TYPE_STRING: ["", "", "", "job", "\0\x1b{}%s" * 300],
+                    part.TYPE_BYTES: [b"", b"\xff"],
+                    part.TYPE_BOOL: [True],
+                    part.TYPE_ENUM: [small, small, small, -1],
+                    part.TYPE_UINT32: [0, 1, small, 2**32 - 1],
+                    part.TYPE_UINT64: [0, 0, 1, small, 2**64 - 1],
+                    part.TYPE_DOUBLE: [-1.0, 1e308, float("nan"), float("inf")],
+                }[part.type]
+            )
+    return kind(**parts | fixed)
+
+
 class Line:
     """One worker's stream."""
 

@@ -1,5 +1,6 @@
 """The `elf` command, other than `elf run`'s work with processes."""
 
+import functools
 import json
 import os
 import resource
@@ -7,13 +8,12 @@ import signal
 import socket
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
 
-from elf_controller import _cli, create_controller
+from elf_controller import create_controller
 from elf_proto import elf_pb2 as pb
-from support.operating import HOSTILE, Background, Puppet, job_info, until
+from support.operating import HOSTILE, Background, FakeWorker, elf_in_process, job_info, until
 
 ANY = "127.0.0.1:0"
 
@@ -27,32 +27,15 @@ def controller(monkeypatch):
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    """Runs `elf` in this process, and returns its exit code, output and error."""
     monkeypatch.setenv("ELF_LOG_LEVEL", "error")
     terminate = signal.getsignal(signal.SIGTERM)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["elf", *args])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            _cli.main()
-        return end.value.code or 0, *capsys.readouterr()
-
-    yield run
+    yield functools.partial(elf_in_process, monkeypatch, capsys)
     signal.signal(signal.SIGTERM, terminate)
 
 
 def test_the_command_imports_no_torch():
     check = "import sys, elf_controller._cli.app; sys.exit('torch' in sys.modules or 'elf' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
-
-
-def test_version_and_help(command):
-    assert command("--version") == (0, f"elf {metadata.version('elf-train')}\n", "")
-    for name in ("controller", "run", "status", "events", "remove", "forget"):
-        assert f"\n  {name} " in command()[1]
-        code, text, _ = command(name, "-h")
-        assert code == 0 and text.startswith(f"Usage: elf {name}")
 
 
 @pytest.mark.parametrize(
@@ -95,13 +78,13 @@ def test_status(command, controller, monkeypatch):
     options = {"job": HOSTILE, "initial_workers": 2, "total_steps": 50}
     long_name = HOSTILE * 4
     with (
-        Puppet(controller.address, "a", **options) as a,
-        Puppet(controller.address, long_name, **options) as b,
-        Puppet(controller.address, "c", "other", initial_workers=2),
+        FakeWorker(controller.address, "a", **options) as a,
+        FakeWorker(controller.address, long_name, **options) as b,
+        FakeWorker(controller.address, "c", "other", initial_workers=2),
     ):
         gpu = pb.Gpu(model="H100\x1b[2J", uuid="GPU-1", memory_used_bytes=2**30, memory_total_bytes=2**33)
-        a.seated().report(7, samples_per_second=640, loss=0.25, step_seconds=0.1, compute_seconds=0.03)
-        b.seated().report(7, step_seconds=0.1, compute_seconds=0.09, gpu=gpu)
+        a.wait_for_rank().report(7, samples_per_second=640, loss=0.25, step_seconds=0.1, compute_seconds=0.03)
+        b.wait_for_rank().report(7, step_seconds=0.1, compute_seconds=0.09, gpu=gpu)
         until(lambda: any(worker.slowest for worker in job_info(controller.address, HOSTILE).workers))
         lines = [" ".join(line.split()) for line in command("status")[1].splitlines()]
         monkeypatch.setenv("ELF_JOB", HOSTILE)
@@ -118,8 +101,8 @@ def test_status(command, controller, monkeypatch):
 
 
 def test_remove_events_and_forget(command, controller):
-    with Puppet(controller.address, HOSTILE) as worker:
-        worker.seated()
+    with FakeWorker(controller.address, HOSTILE) as worker:
+        worker.wait_for_rank()
         assert command("forget", "default")[0] == 1
         assert command("remove", f"{HOSTILE} ")[0] == 0
         until(lambda: worker.orders.leave)
@@ -139,11 +122,11 @@ def test_watch_and_follow_wait_for_the_job_and_outlast_a_restart(controller):
     ):
         follow.expect("still trying")
         watch.expect("no jobs")
-        with Puppet(controller.address, "before", "late") as worker:
+        with FakeWorker(controller.address, "before", "late") as worker:
             worker.finish()
         follow.expect('"kind": "finish"')
         controller.stop()
-        with create_controller(controller.address, lease=600), Puppet(controller.address, "after", "late"):
+        with create_controller(controller.address, lease=600), FakeWorker(controller.address, "after", "late"):
             watch.expect("after")
             follow.expect('"worker": "after"')
         assert [event["kind"] for event in follow.json_lines()] == ["start", "join", "finish", "start", "join"]
@@ -163,8 +146,8 @@ def test_the_controller_stops_for_a_signal_that_lands_on_another_thread():
 def test_the_controller_logs_its_address_and_stops_cleanly(tmp_path, number):
     with Background("controller", "--listen", ANY, "--state", tmp_path / "state", "--log-format", "json") as server:
         [address] = server.expect('"address": "(.+?)"')
-        with Puppet(address, "w") as worker:
-            worker.seated()
+        with FakeWorker(address, "w") as worker:
+            worker.wait_for_rank()
             server.process.send_signal(number)
             assert server.wait() == 0
     assert [json.loads(line)["event"] for line in server.lines] == ["listening", "start", "join", "stopped"]
@@ -175,7 +158,11 @@ def test_the_controller_logs_its_address_and_stops_cleanly(tmp_path, number):
 def test_stopping_with_streams_open_prints_nothing(monkeypatch, capfd, caplog):
     monkeypatch.setenv("ELF_LOG_LEVEL", "error")
     for _ in range(15):
-        with create_controller() as controller, Puppet(controller.address, "a"), Puppet(controller.address, "b"):
+        with (
+            create_controller() as controller,
+            FakeWorker(controller.address, "a"),
+            FakeWorker(controller.address, "b"),
+        ):
             controller.stop()
     assert (capfd.readouterr().err, caplog.text) == ("", "")
 
@@ -183,9 +170,9 @@ def test_stopping_with_streams_open_prints_nothing(monkeypatch, capfd, caplog):
 def test_a_controller_that_cannot_store_a_decision_exits_with_the_reason(tmp_path):
     with (
         Background("controller", "--listen", ANY, "--state", tmp_path / "state") as server,
-        Puppet(server.address(), "w") as worker,
+        FakeWorker(server.address(), "w") as worker,
     ):
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, 1))  # as good as a full disk
-        worker.seated().report(step=1)
+        worker.wait_for_rank().report(step=1)
         assert server.wait() == 1
     assert server.lines[-1].startswith("elf: cannot write the state file") and "Traceback" not in server.output

@@ -12,13 +12,11 @@ from pathlib import Path
 import pytest
 
 from elf_controller import create_controller
-from elf_controller._cli.launcher import host, launch
-from elf_proto import elf_pb2 as pb
-from elf_proto._address import Address
-from elf_proto._errors import ControllerError, UsageError
-from support.operating import Background, Puppet, elf, is_alive, job_info, until
+from elf_controller._cli.launcher import launch
+from elf_proto._errors import ControllerError
+from support.operating import Background, FakeWorker, elf, is_alive, job_info, until
 
-OWN = ("--listen", "127.0.0.1:0", "--lease", 600)  # puppets send no heartbeats
+OWN = ("--listen", "127.0.0.1:0", "--lease", 600)  # fake workers send no heartbeats
 PRELUDE = f"""
 import json, os, pathlib, signal, sys, time
 RANK = int(os.environ["LOCAL_RANK"])
@@ -26,9 +24,9 @@ HERE = pathlib.Path(__file__).parent
 
 def join():
     sys.path.append({str(Path(__file__).parents[2])!r})
-    from support.operating import Puppet
+    from support.operating import FakeWorker
     env = os.environ
-    return Puppet(env["ELF_CONTROLLER"], f"w{{RANK}}", env["ELF_JOB"], int(env["ELF_INITIAL_WORKERS"]))
+    return FakeWorker(env["ELF_CONTROLLER"], f"w{{RANK}}", env["ELF_JOB"], int(env["ELF_INITIAL_WORKERS"]))
 
 def idle():
     print("ready", os.getpid())
@@ -124,44 +122,6 @@ def test_one_worker_a_gpu_and_a_host_id_each_when_they_share(script, tmp_path, m
     assert {env["OMP_NUM_THREADS"] for env in seen} == {str(max(len(os.sched_getaffinity(0)) // workers, 1))}
 
 
-@pytest.mark.parametrize(
-    ("setting", "expected"),
-    [("", []), ("-1", []), ("2, 0", [2, 0]), ("1,7,0", [1]), ("GPU-c", [2]), ("GPU-", []), ("0,", [0])],
-)
-def test_cuda_visible_devices(monkeypatch, setting, expected):
-    gpus = ["GPU-aa", "GPU-bb", "GPU-cc"]
-    monkeypatch.setattr(host, "_installed_gpus", lambda: gpus)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
-    assert host.visible_gpus() == [gpus[index] for index in expected]
-
-
-@pytest.mark.parametrize(
-    ("count", "expected"), [(1, ([1], 4, False)), (2, ([1, 3], 3, False)), (3, ([1, 3, 0], 2, True))]
-)
-def test_added_workers_take_the_gpus_and_cores_that_the_job_leaves_free(monkeypatch, count, expected):
-    def worker(gpu, host, state="training"):
-        return pb.WorkerInfo(host=host, state=state, telemetry=pb.Telemetry(gpu=pb.Gpu(uuid=gpu)))
-
-    monkeypatch.setattr(host, "visible_gpus", lambda: ["a", "b", "c", "d"])
-    monkeypatch.setattr(host, "_cores", lambda: 12)
-    here = socket.gethostname()
-    others = [worker("a", here), worker("c", here), worker("b", here, "silent"), worker("z", "elsewhere")]
-    assert host.place(count, others) == expected
-
-
-def test_a_wildcard_address_becomes_one_that_peers_can_reach(monkeypatch):
-    wildcard = Address("0.0.0.0", 5)
-    monkeypatch.delenv("ELF_HOST", raising=False)
-    monkeypatch.setattr(socket, "gethostbyname", lambda _: "192.0.2.7")
-    assert host.advertised_address(wildcard) == ("192.0.2.7", 5)
-    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
-    with pytest.raises(UsageError, match="ELF_HOST"):
-        host.advertised_address(wildcard)
-    assert host.advertised_address(Address("own-name", 5)).is_loopback  # so no one is told to come from another host
-    monkeypatch.setenv("ELF_HOST", "2001:db8::7")
-    assert host.advertised_address(wildcard) == ("2001:db8::7", 5)
-
-
 def test_a_crashed_worker_is_restarted_and_waits_for_no_one(script):
     path = script("""
         if RANK == 1:
@@ -190,14 +150,14 @@ def test_restarts_run_out_and_what_a_crash_leaves_behind_is_killed(script):
 
 @pytest.mark.parametrize(("code", "ours"), [(0, 75), (75, 75), (143, 143)])
 def test_a_worker_that_left_is_not_restarted(script, code, ours):
-    result = elf("run", "-n", 1, *OWN, script(f"join().seated().quit(); sys.exit({code})"))
+    result = elf("run", "-n", 1, *OWN, script(f"join().wait_for_rank().quit(); sys.exit({code})"))
     assert (result.returncode, result.stderr.count("worker started")) == (ours, 1)
 
 
 def test_nothing_is_restarted_once_the_job_has_failed(script):
     path = script("""
         from elf_proto.elf_pb2 import Failure
-        join().seated().quit(Failure.NO_STATE, "nothing to resume from")
+        join().wait_for_rank().quit(Failure.NO_STATE, "nothing to resume from")
         sys.exit(1)
     """)
     result = elf("run", "-n", 1, *OWN, path)
@@ -206,7 +166,7 @@ def test_nothing_is_restarted_once_the_job_has_failed(script):
 
 
 def test_an_earlier_finish_does_not_hide_a_broken_script(script):
-    with create_controller() as controller, Puppet(controller.address, "earlier") as earlier:
+    with create_controller() as controller, FakeWorker(controller.address, "earlier") as earlier:
         earlier.finish()
         result = elf("run", "-n", 1, script("1 / 0"), ELF_CONTROLLER=controller.address)
     assert (result.returncode, result.stderr.count("ZeroDivisionError")) == (1, 1)
@@ -262,9 +222,9 @@ def test_workers_do_not_outlive_a_killed_launcher(script, tmp_path):
 
 
 def test_its_controller_goes_on_for_workers_that_were_added(script):
-    path = script("worker = join().seated(); worker.quit(); sys.exit(75)")
+    path = script("worker = join().wait_for_rank(); worker.quit(); sys.exit(75)")
     with Background("run", "-n", 1, "--initial-workers", 2, *OWN, path) as run:
-        with Puppet(run.address(), "added", initial_workers=2) as added:
+        with FakeWorker(run.address(), "added", initial_workers=2) as added:
             run.expect("the controller goes on")
             assert [worker.name for worker in job_info(run.address()).workers] == ["added"]
             added.finish()

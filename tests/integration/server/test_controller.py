@@ -9,15 +9,10 @@ import grpc
 import pytest
 
 from elf_controller import create_controller
-from elf_controller._core.bounds import bounded
-from elf_controller._core.job import Job
-from elf_controller._core.record import JobRecord, Stage
-from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_COUNT, MAX_MESSAGE_BYTES, MAX_NAME_CHARS, MAX_REASON_CHARS
 from support.operating import until
-from support.scene import Scene
-from support.wire import SECONDS, Wire, hello, refusal
+from support.wire import SECONDS, Wire, hello, nonsense, refusal
 
 RUNNING = {"phase": pb.Status.RUNNING, "generation": 1, "holder": True}
 
@@ -114,88 +109,8 @@ class TestLimits:
         assert (len(verdict.reason), verdict.ballots) == (MAX_REASON_CHARS, MAX_COUNT)
         assert wire.jobs()[0].total_steps == wire.events()[-1].step == MAX_COUNT
 
-    def test_unknown_fields_are_not_kept(self):
-        status = pb.Status(step=3, failure=pb.Failure(suspect=0))
-        unknown = b"\xa2\x06\x03abc"  # field 100
-        assert bounded(pb.Status.FromString(status.SerializeToString() + unknown)).ByteSize() == status.ByteSize()
-
-
-def nonsense(dice, kind, **fixed):
-    """A message whose fields are small values, which are likely to mean something, or extreme ones."""
-    parts = {}
-    for part in kind.DESCRIPTOR.fields:
-        if part.name in fixed or dice.random() < 0.4:
-            continue
-        if part.name == "description":
-            parts[part.name] = dice.choice([{}, {}, {}, {"seed": "1"}])
-        elif part.message_type:
-            parts[part.name] = nonsense(dice, getattr(pb, part.message_type.name))
-        else:
-            small = dice.randrange(8)
-            parts[part.name] = dice.choice(
-                {
-                    part.TYPE_STRING: ["", "", "", "job", "\0\x1b{}%s" * 300],
-                    part.TYPE_BYTES: [b"", b"\xff"],
-                    part.TYPE_BOOL: [True],
-                    part.TYPE_ENUM: [small, small, small, -1],
-                    part.TYPE_UINT32: [0, 1, small, 2**32 - 1],
-                    part.TYPE_UINT64: [0, 0, 1, small, 2**64 - 1],
-                    part.TYPE_DOUBLE: [-1.0, 1e308, float("nan"), float("inf")],
-                }[part.type]
-            )
-    return kind(**parts | fixed)
-
 
 class TestBadMessages:
-    @pytest.mark.parametrize("seed", range(3))
-    def test_no_order_of_them_breaks_a_job_or_keeps_it_from_being_cleared(self, seed):
-        dice, stages, switches = random.Random(seed), set(), 0
-        for _ in range(40):
-            job, now = Job(JobRecord("job", "job"), 10, 0), 0.0
-            for turn in range(150):
-                known = [*job.names(), *job.names(), f"w{turn}"]
-                self.disturb(dice, job, dice.choice(known), now := now + dice.choice([0, 0, 0, 0.1, 4]))
-                job.drain()
-                assert JobRecord.from_json(job.record.to_json()) == job.record
-                assert job.workers.keys() <= job.names().keys()
-                stages.add(job.record.stage)
-                switches += job.record.go is not None
-                if dice.random() < 0.02:
-                    job = Job(JobRecord.from_json(job.record.to_json()), 10, now)
-            for _ in range(4):
-                job.tick(now := now + 1000)
-            assert job.record.stage is Stage.FINISHED or not job.names()
-        assert stages == set(Stage) and switches
-
-    @staticmethod
-    def disturb(dice, job, worker, now):
-        status, record = bounded(nonsense(dice, pb.Status)), job.record
-        if dice.random() < 0.85:  # plausible enough to be acted upon
-            status.generation = dice.choice([record.current, record.go or record.current]).number
-            status.built = record.last_number
-            status.ballots = min(record.ballots + dice.randrange(2), MAX_COUNT)
-            if dice.random() < 0.7:
-                status.phase, status.leaving = pb.Status.RUNNING, ""
-                status.ClearField("build_failure")
-            if worker not in record.members:
-                status.phase, status.generation = pb.Status.WAITING, 0
-                status.built *= worker in job.workers
-        action = dice.random()
-        if action < 0.2 or worker not in job.workers:
-            job.on_hello(
-                nonsense(dice, pb.Hello, worker=worker, name=worker, total_steps=dice.choice([5] * 9 + [9])),
-                status,
-                now,
-            )
-        elif action < 0.85:
-            job.on_status(worker, status, now)
-        elif action < 0.9:
-            job.on_disconnect(worker, now)
-        elif action < 0.93:
-            job.remove(worker, now)
-        else:
-            job.tick(now)
-
     def test_they_neither_crash_the_controller_nor_disturb_another_job(self, controller, wire, caplog):
         dice = random.Random(0)
         bystander, rendezvous = wire.start("bystander")
@@ -234,34 +149,6 @@ class TestBadMessages:
     @staticmethod
     def not_all_jobs(method):
         return {"job": "job"} if method.name == "RemoveWorker" else {}
-
-
-def test_memory_and_file_stay_bounded_over_10_000_generations(tmp_path, monkeypatch):
-    monkeypatch.setattr("elf_controller._server.storage.MAX_EVENTS_PER_JOB", 100)
-    monkeypatch.setattr("elf_controller._core.outbox.MAX_WORKERS_PER_JOB", 100)  # how many dismissals are remembered
-    storage, s = Storage(tmp_path / "state"), Scene(["first"])
-
-    def churn(until_generation):
-        """Returns the blocks in use on the heap, and the pages in the file."""
-        while s.record.last_number < until_generation:
-            old, new = s.record.current.members[0], f"{s.record.last_number:05}"
-            s.arrive(new)
-            s.talk()
-            s.train([old])
-            s.train([old, new])
-            s.crash([old])
-            s.forget(old)
-            s.talk()
-            if len(s.events) > 50:
-                storage.store(s.record, s.events)
-                s.events.clear()
-        gc.collect()
-        return sys.getallocatedblocks(), storage._value("PRAGMA page_count")
-
-    early, late = churn(2_000), churn(10_000)
-    storage.close()
-    assert late[0] - early[0] < 1_000  # a leak of one object a generation would be 8,000
-    assert late[1] <= early[1] + 2
 
 
 def test_the_controller_never_imports_torch():

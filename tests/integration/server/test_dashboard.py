@@ -7,7 +7,7 @@ import pytest
 from elf_controller import create_controller
 from elf_proto import elf_pb2 as pb
 from support.browser import chromium
-from support.operating import HOSTILE, Puppet, until
+from support.operating import HOSTILE, FakeWorker, until
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +26,14 @@ def test_the_page_follows_a_job_by_itself_and_keeps_names_as_text(browser):
         browser.expect("#empty", "No jobs yet")
         options = {"job": HOSTILE, "initial_workers": 2, "total_steps": 2000}
         with (
-            Puppet(controller.address, "quick", **options) as quick,
-            Puppet(controller.address, HOSTILE, **options) as slow,
+            FakeWorker(controller.address, "quick", **options) as quick,
+            FakeWorker(controller.address, HOSTILE, **options) as slow,
         ):
             gpu = pb.Gpu(model="H100", uuid="GPU-1", load_percent=97)
-            quick.seated().report(1200, samples_per_second=640, loss=0.25, step_seconds=0.1, compute_seconds=0.03)
-            slow.seated().report(1200, step_seconds=0.1, compute_seconds=0.09, gpu=gpu)
+            quick.wait_for_rank().report(
+                1200, samples_per_second=640, loss=0.25, step_seconds=0.1, compute_seconds=0.03
+            )
+            slow.wait_for_rank().report(1200, step_seconds=0.1, compute_seconds=0.09, gpu=gpu)
             browser.expect("#figures dd", "1,200 / 2,000 2 640 0.25")
             browser.expect("#workers .slowest td", f"1 {HOSTILE} node training 100 ms  90 ms slowest H100, 97% load")
             until(lambda: browser.evaluate("return document.querySelector('#loss .curve')?.getBBox().width"))
@@ -52,8 +54,8 @@ def test_the_page_follows_a_job_by_itself_and_keeps_names_as_text(browser):
 def test_a_click_chooses_among_jobs(browser):
     with (
         serve() as controller,
-        Puppet(controller.address, "w", "a&b #1"),
-        Puppet(controller.address, "w", "newer"),
+        FakeWorker(controller.address, "w", "a&b #1"),
+        FakeWorker(controller.address, "w", "newer"),
     ):
         browser.open(f"http://{controller.http_address}/")
         browser.expect("h1", "newer")
@@ -63,7 +65,7 @@ def test_a_click_chooses_among_jobs(browser):
 
 def test_the_page_asks_for_the_token(browser, monkeypatch):
     monkeypatch.setenv("ELF_TOKEN", "open sesame")
-    with serve() as controller, Puppet(controller.address, "w", "private"):
+    with serve() as controller, FakeWorker(controller.address, "w", "private"):
         url = f"http://{controller.http_address}/"
         browser.open(url)
         browser.expect("#login", "ELF_TOKEN")

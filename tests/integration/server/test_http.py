@@ -14,7 +14,7 @@ import pytest
 from elf_controller import create_controller
 from elf_controller._server import http_server
 from elf_proto._address import Address
-from support.operating import SECONDS, Puppet, certificate, fetch, until
+from support.operating import SECONDS, FakeWorker, certificate, fetch, until
 
 TEXT = "text/plain; charset=utf-8"
 TOKEN = "s3cret-of-this-test"
@@ -155,7 +155,7 @@ def test_a_scrape_that_takes_long_holds_up_no_job(controller, monkeypatch):
     with ThreadPoolExecutor() as pool:
         scrape = pool.submit(fetch, f"http://{controller.http_address}/metrics")
         assert rendering.wait(SECONDS)
-        with Puppet(controller.address, "w") as worker:
+        with FakeWorker(controller.address, "w") as worker:
             worker.finish()
         job_finished.set()
         assert scrape.result(SECONDS) == (200, "at last")

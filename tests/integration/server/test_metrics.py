@@ -1,4 +1,4 @@
-"""Prometheus metrics, and the history behind them and the dashboard."""
+"""Prometheus metrics, and the dashboard's data."""
 
 import json
 import math
@@ -8,9 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from elf_controller import create_controller
 from elf_controller._cli.client import AdminClient
-from elf_controller._server.history import MAX_EVENTS, MAX_POINTS, History
 from elf_proto import elf_pb2 as pb
-from support.operating import HOSTILE, Puppet, fetch, job_info, until
+from support.operating import HOSTILE, FakeWorker, fetch, job_info, until
 
 
 @pytest.fixture
@@ -31,10 +30,10 @@ def scrape(controller, job="default"):
 
 def test_metrics_follow_a_job_and_go_with_it(controller):
     options = {"job": HOSTILE, "initial_workers": 2, "total_steps": 50}
-    with Puppet(controller.address, "a", **options) as a, Puppet(controller.address, HOSTILE, **options) as b:
+    with FakeWorker(controller.address, "a", **options) as a, FakeWorker(controller.address, HOSTILE, **options) as b:
         gpu = pb.Gpu(model="H100", uuid="GPU-1", memory_used_bytes=0, temperature_celsius=61)
-        a.seated().report(7, samples_per_second=640, loss=0.25, step_seconds=0.1, compute_seconds=0.03)
-        b.seated().report(7, step_seconds=0.1, compute_seconds=0.09, gpu=gpu, checkpoint_age_seconds=1000)
+        a.wait_for_rank().report(7, samples_per_second=640, loss=0.25, step_seconds=0.1, compute_seconds=0.03)
+        b.wait_for_rank().report(7, step_seconds=0.1, compute_seconds=0.09, gpu=gpu, checkpoint_age_seconds=1000)
         expected = {
             ("elf_job_state", "running"): 1,
             ("elf_job_state", "failed"): 0,
@@ -72,43 +71,25 @@ def test_metrics_follow_a_job_and_go_with_it(controller):
 
 
 def test_workers_of_one_name_get_a_series_each(controller):
-    puppets = [Puppet(controller.address, name, initial_workers=3) for name in ("w", "w#2", "w")]
-    for puppet in puppets:
-        puppet.seated().report(step_seconds=1)
+    workers = [FakeWorker(controller.address, name, initial_workers=3) for name in ("w", "w#2", "w")]
+    for worker in workers:
+        worker.wait_for_rank().report(step_seconds=1)
     until(lambda: sum(key[0] == "elf_worker_step_seconds" for key in scrape(controller)) == 3)
-    for puppet in puppets:
-        puppet.close()
+    for worker in workers:
+        worker.close()
 
 
 def test_numbers_that_json_lacks_do_not_break_the_data(controller):
-    with Puppet(controller.address, "w") as worker:
-        worker.seated().report(1, loss=math.inf, samples_per_second=math.nan, step_seconds=math.nan)
+    with FakeWorker(controller.address, "w") as worker:
+        worker.wait_for_rank().report(1, loss=math.inf, samples_per_second=math.nan, step_seconds=math.nan)
         until(lambda: job_info(controller.address).step)
         _, text = fetch(f"http://{controller.http_address}/data")
     assert json.loads(text, parse_constant=pytest.fail)["job"]["loss"] is None
 
 
 def test_the_dashboard_has_the_events_from_before_a_restart(tmp_path):
-    with create_controller(state=tmp_path / "state") as first, Puppet(first.address, "w") as worker:
+    with create_controller(state=tmp_path / "state") as first, FakeWorker(first.address, "w") as worker:
         worker.finish()
     with create_controller(state=tmp_path / "state", http="127.0.0.1:0") as second:
         events = json.loads(fetch(f"http://{second.http_address}/data")[1])["events"]
     assert [event["kind"] for event in events] == ["start", "join", "finish"]
-
-
-def test_history_is_bounded_and_spans_the_whole_job():
-    history = History()
-    for second in range(50_000):
-        history.sample(second, training=True)
-        history.add_event(pb.Event(kind="join", cause="arrived"))
-    assert MAX_POINTS / 2 <= len(history.points) <= MAX_POINTS
-    assert history.points[0].time == 0 and history.points[-1].time > 49_800
-    assert (len(history.events), history.totals().events) == (MAX_EVENTS, {("join", "arrived"): 50_000})
-
-
-def test_the_rate_falls_while_a_step_drags_on():
-    history, rates = History(), []
-    for now, samples in [(0, 100), (3, 100), (40, 100), (41, 200)]:
-        history.add_telemetry(pb.Telemetry(samples=samples, samples_per_second=50, step_seconds=2), now)
-        rates.append(history.samples_per_second)
-    assert rates == [50, 50, 5, 50]

@@ -1,4 +1,4 @@
-"""The token, TLS, and where a controller may listen."""
+"""The token and TLS."""
 
 import ssl
 from contextlib import closing
@@ -11,11 +11,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from elf_controller import create_controller
 from elf_controller._cli.client import AdminClient
-from elf_controller._server.security import TokenAuth
 from elf_proto import elf_pb2 as pb
-from elf_proto._address import Address
 from elf_proto._errors import ControllerError, UsageError
-from support.operating import SECONDS, Background, Puppet, certificate, elf, fetch
+from support.operating import SECONDS, Background, FakeWorker, certificate, elf, fetch
 
 TOKEN = "s3cret-of-this-test"
 METHODS = [f"/elf.v1.Controller/{method.name}" for method in pb.DESCRIPTOR.services_by_name["Controller"].methods]
@@ -43,8 +41,8 @@ def test_every_rpc_and_all_job_data_need_the_token(guarded, offered):
 
 
 def test_the_token_lets_in_and_the_page_itself_tells_nothing(guarded):
-    with Puppet(guarded.address, "w", "private-job") as worker:
-        worker.seated()
+    with FakeWorker(guarded.address, "w", "private-job") as worker:
+        worker.wait_for_rank()
         for path in ("data", "metrics"):
             assert "private-job" in fetch(f"http://{guarded.http_address}/{path}", Authorization=f"Bearer {TOKEN}")[1]
         status, page = fetch(f"http://{guarded.http_address}/")
@@ -87,21 +85,6 @@ def test_the_token_is_in_no_log_and_no_command_line(tmp_path):
     assert "with the same ELF_TOKEN" in run.output and TOKEN not in run.output
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
-def test_beyond_loopback_takes_a_token_or_a_flag(monkeypatch, address):
-    for options in ({"address": address}, {"http": address}):
-        with pytest.raises(UsageError, match=r"ELF_TOKEN.*--insecure"):
-            create_controller(**options)
-    TokenAuth().check_exposure(Address.parse(address), insecure=True)
-    monkeypatch.setenv("ELF_TOKEN", TOKEN)
-    TokenAuth().check_exposure(Address.parse(address), insecure=False)
-
-
-def test_what_counts_as_loopback():
-    hosts = ["127.0.0.1", "127.8.0.2", "::1", "LocalHost", "0.0.0.0", "::", "192.0.2.1", "localhost.example", "0"]
-    assert [host for host in hosts if Address(host, 1).is_loopback] == hosts[:4]
-
-
 def test_without_a_token_job_data_goes_to_localhost_only():
     with create_controller(http="127.0.0.1:0") as controller:
         url = f"http://{controller.http_address}/data"
@@ -120,7 +103,7 @@ def test_tls(tmp_path, monkeypatch):
         with pytest.raises(OSError):
             fetch(url.replace("https", "http"))
         monkeypatch.setenv("ELF_TLS_CA", str(cert))
-        with Puppet(address, "w", "over-tls") as worker:
+        with FakeWorker(address, "w", "over-tls") as worker:
             worker.finish()
         assert "over-tls" in fetch(f"{url}metrics", ssl.create_default_context(cafile=cert))[1]
     assert "Traceback" not in controller.output
