@@ -15,7 +15,8 @@ from pathlib import Path
 
 import grpc
 
-from elf_controller._cli.operator import NotFound, Operator
+from elf_controller import _cli
+from elf_controller._cli.client import AdminClient, NotFound
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
 
@@ -39,9 +40,19 @@ def elf(*args, **env):
     )
 
 
+def elf_in_process(monkeypatch, capsys, *args):
+    """Runs `elf` in this process, and returns its exit code, output and error."""
+    monkeypatch.setattr(sys, "argv", ["elf", *args])
+    capsys.readouterr()
+    try:
+        _cli.main()
+    except SystemExit as end:
+        return end.code or 0, *capsys.readouterr()
+
+
 def job_info(address, job="default"):
-    with closing(Operator(address)) as operator, suppress(NotFound):
-        return operator.jobs(job)[0]
+    with closing(AdminClient(address)) as client, suppress(NotFound):
+        return client.jobs(job)[0]
     return pb.JobInfo()
 
 
@@ -56,6 +67,15 @@ def fetch(url, context=None, **headers):
         response = error
     with response:
         return response.status, response.read().decode()
+
+
+def certificate(folder, name):
+    """A self-signed one for 127.0.0.1, and its key."""
+    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1"]
+    command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True, timeout=SECONDS)
+    return cert, key
 
 
 def is_alive(pid):
@@ -113,7 +133,7 @@ class Background:
         print(self.output)
 
 
-class Puppet:
+class FakeWorker:
     """Speaks a worker's side of the protocol over a real stream, and reports whatever the test tells it to."""
 
     def __init__(self, address, name, job="default", initial_workers=1, total_steps=0):
@@ -136,12 +156,12 @@ class Puppet:
             self.telemetry.MergeFrom(pb.Telemetry(**telemetry))
             self._reports.put(pb.Report(status=self.status, telemetry=self.telemetry))
 
-    def seated(self):
+    def wait_for_rank(self):
         until(lambda: self.status.generation)
         return self
 
     def finish(self):
-        self.seated().report(phase=pb.Status.ENDED)
+        self.wait_for_rank().report(phase=pb.Status.ENDED)
         until(lambda: self.orders.verdict.kind == pb.Verdict.FINISH)
 
     def quit(self, cause=None, reason="it had enough"):
