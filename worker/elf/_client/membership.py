@@ -1,5 +1,6 @@
 """One join, from hello to dismissal: the shell that gives a `Member` its lock, its stream, its groups and its waits."""
 
+import math
 import struct
 import threading
 import time
@@ -39,15 +40,16 @@ class Membership:
         self._groups = GroupPool(client, settings, faults, GroupCallbacks(self._on_built, self._on_failure))
         self._opened = 0  # the newest generation that the training thread has used
         self._waiting = False
+        self._leaving_since = math.inf
         callbacks = StreamCallbacks(self._report, self._heartbeat_seconds, self._on_orders, self._on_disconnect)
         with self._lock:
             self._stream = ControllerStream(client, hello, callbacks)
 
-    def connect(self, timeout: float, give_up: Callable[[], bool]) -> None:
+    def connect(self, timeout: float) -> None:
         """Waits for the controller's first answer."""
         deadline = time.monotonic() + timeout
         with self._lock:
-            while not (self.member.lease or give_up()):
+            while not (self.member.lease or self._has_given_up()):
                 if self._stream.rejected or time.monotonic() > deadline:
                     raise self._stream.error
                 self._lock.wait(_WAKE_SECONDS)
@@ -70,8 +72,7 @@ class Membership:
         def gone() -> bool:
             if member.phase == pb.Status.RETIRED:
                 return False
-            nothing_to_hand_over = member.disband or not member.assignment.generation
-            return bool(member.outcome or (training and member.leaving and nothing_to_hand_over))
+            return bool(member.outcome or (training and member.leaving and (member.disband or self._has_given_up())))
 
         with self._lock:
             if member.phase == pb.Status.ARRIVED or (training and member.switch()):
@@ -148,6 +149,7 @@ class Membership:
 
     def leave(self, reason: str) -> None:
         """Takes no lock, so that it is safe in a signal handler."""
+        self._leaving_since = min(self._leaving_since, time.monotonic())
         self.member.leave(reason)
         self._stream.report_now()
 
@@ -190,6 +192,10 @@ class Membership:
                 self._lock.wait(_WAKE_SECONDS)
         finally:
             self._waiting = False
+
+    def _has_given_up(self) -> bool:
+        """A leaver with no rank waits a little to be released: one may be on its way, and the others count on that."""
+        return not self.member.assignment.generation and time.monotonic() > self._leaving_since + _FAREWELL_SECONDS
 
     def _sync(self) -> None:
         """Makes the groups match the member, and tells the training thread and the controller."""

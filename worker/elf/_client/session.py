@@ -107,9 +107,9 @@ class Session:
             incarnation=held.incarnation if held else "",
         )
         self._newest = Membership(self._client, hello, self._settings, self._telemetry, self._faults)
-        self._membership.connect(timeout, give_up=lambda: self.leaving)
         if reason := self._leave_request.reason:
             self._membership.leave(reason)
+        self._membership.connect(timeout)
         self._raise_if_stopped()
 
     def _rejoin(self) -> None:

@@ -67,7 +67,6 @@ class StepEngine:
         self._step: StepRecord | None = None
         self._work: _Work | None = None
         self._times_restored = self._members_lost = 0  # at the start of this step, and during it
-        leave_handler.defer_signals(True)
 
     @property
     def ended(self) -> bool:

@@ -179,9 +179,13 @@ class Trainer:
         if self._checkpointer:
             resources.callback(self._checkpointer.wait)
         resources.callback(self._participant.close)
-        self._participant.join(
-            JobSpec(state.description | live, source.total_steps, self._checkpointer is not None, state.bootstrap)
-        )
+        spec = JobSpec(state.description | live, source.total_steps, self._checkpointer is not None, state.bootstrap)
+        self._leave_handler.defer_signals(True)  # from its hello on, the job may count on this worker
+        try:
+            self._participant.join(spec)
+        except BaseException:
+            self._leave_handler.defer_signals(False)
+            raise
 
         balance = self._balance and not context.needs_even_shares
         config = self._config = LoopConfig(seed, micro_batch_size, self._checkpoint_every, self._drift_every, balance)
