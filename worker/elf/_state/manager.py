@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from structlog.typing import FilteringBoundLogger
 
 from elf._base import codec
@@ -17,15 +18,16 @@ from elf._state.checkpoints import Checkpointer
 from elf._state.training_state import TrainingState
 from elf._sync.context import StepResult
 from elf_proto._description import difference
-from elf_proto._errors import Refused
+from elf_proto._errors import ElfError, JobFailed, Refused
 
 
 class _Condition(Enum):
     """What is in this worker's memory."""
 
-    MISSING = auto()  # weights that the job has not taken for its own, or a transfer's or a checkpoint's half
+    FRESH = auto()  # the script's own weights, which the job has not taken for its own
     CURRENT = auto()  # exactly the job's state at the source's position
     UPDATING = auto()  # a step is committed, and the user's code for it has not ended
+    PARTIAL = auto()  # a transfer or a checkpoint is being written over it, or has failed halfway
 
 
 class StateManager:
@@ -40,8 +42,7 @@ class StateManager:
         self.sample_weight: float | None = None
         self.times_restored = 0
         self._source, self._checkpointer, self._log = source, checkpointer, log
-        self._start = source.state_dict()
-        self._condition = _Condition.MISSING
+        self._condition = _Condition.FRESH
 
     @property
     def step(self) -> int:
@@ -68,6 +69,8 @@ class StateManager:
 
     def confirm(self) -> None:
         """What is in memory is the job's state: the user's update has ended, or a round has begun from it."""
+        if self._condition is _Condition.PARTIAL:
+            raise ElfError("a failed repair has overwritten part of this worker's state: start it again")
         self._condition = _Condition.CURRENT
 
     # Getting it
@@ -78,21 +81,27 @@ class StateManager:
         if checkpointer and (saved := checkpointer.read(after=source.step if self._is_current else -1)):
             if found := difference(self.description, codec.decode(saved)["description"], "the checkpoint"):
                 raise Refused(f"the checkpoint in {checkpointer.folder} is another job's (one job a folder): {found}")
-            self._condition = _Condition.MISSING
-            self._restore(codec.fill(saved, self.training.device, self.training.reusable()))
+            self._restore(codec.fill(saved, self.training.device, self._overwrite()))
             self._log.info("resumed from a checkpoint", step=source.step, folder=str(checkpointer.folder))
-        elif not self._is_current:
-            source.load_state_dict(self._start)
+        elif self._condition is _Condition.PARTIAL:
+            raise JobFailed(
+                "no worker that has the job's state is left, and a failed transfer has overwritten part of this "
+                "worker's own weights: start it again"
+            )
+        elif self._condition is _Condition.FRESH:
             self.run_id = uuid.uuid4().hex[:12]
             return None
         return Position(source.step, source.samples)
 
     def transfer(self, group: Group, senders: Mapping[int, int]) -> None:
         """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
-        if group.rank in senders:
-            self._condition = _Condition.MISSING
-        if received := send_value(group, senders, self._capture, self.training.reusable):
+        if received := send_value(group, senders, self._capture, self._overwrite):
             self._restore(codec.decode(received))
+
+    def _overwrite(self) -> Mapping[str, torch.Tensor]:
+        """The tensors that are about to be written into."""
+        self._condition = _Condition.PARTIAL
+        return self.training.reusable()
 
     def _restore(self, values: Mapping[str, Any]) -> None:
         self.training.load_state_dict(values)
