@@ -1,10 +1,34 @@
 import argparse
+import os
 import sys
 import time
 import traceback
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
+import torch
+
+from simulation import stand_ins
 from simulation.run import Run
+
+SEEDS_A_TASK = 200
+
+
+def play(seeds, *, show=False):
+    """Returns the faults that were dealt, and the first seed that failed, if one did."""
+    faults = Counter()
+    with stand_ins.installed():
+        for seed in seeds:
+            run = Run(seed)
+            try:
+                run.play()
+            except Exception:
+                print(*run.world.trace(), traceback.format_exc(), sep="\n", flush=True)
+                return faults, seed
+            if show:
+                print(*run.world.trace(), sep="\n")
+            faults += run.faults.done
+    return faults, None
 
 
 def main():
@@ -12,23 +36,20 @@ def main():
     parser.add_argument("--runs", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--seed", type=int, help="run this one alone, and print its trace")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="how many processes to use")
     arguments = parser.parse_args()
-    replay = arguments.seed is not None
-    seeds = [arguments.seed] if replay else range(arguments.first, arguments.first + arguments.runs)
-    faults, began = Counter(), time.process_time()
-    for seed in seeds:
-        run = Run(seed)
-        try:
-            run.play()
-        except Exception:
-            print(*run.world.trace(), traceback.format_exc(), sep="\n")
-            sys.exit(f"Seed {seed} fails. To see it again: python -m simulation --seed {seed}")
-        if replay:
-            print(*run.world.trace(), sep="\n")
-        faults += run.faults.done
+    torch.set_num_threads(1)
+    if arguments.seed is not None:
+        sys.exit(play([arguments.seed], show=True)[1] is not None)
+    seeds, faults, began = range(arguments.first, arguments.first + arguments.runs), Counter(), time.monotonic()
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        for dealt, failed in pool.map(play, [seeds[i : i + SEEDS_A_TASK] for i in range(0, len(seeds), SEEDS_A_TASK)]):
+            if failed is not None:
+                pool.shutdown(cancel_futures=True)
+                sys.exit(f"Seed {failed} fails. To see it again: python -m simulation --seed {failed}")
+            faults += dealt
     print(", ".join(f"{kind} {count:,}" for kind, count in sorted(faults.items())))
-    seconds = time.process_time() - began
-    print(f"{len(seeds):,} runs with {faults.total():,} faults broke no promise ({seconds:.0f} s of CPU).")
+    print(f"{len(seeds):,} runs with {faults.total():,} faults broke no promise ({time.monotonic() - began:.0f} s).")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,11 @@
-"""Protocol bugs to plant, to show that the simulator finds them. Each takes pytest's `monkeypatch`."""
+"""Bugs to plant, to show that the simulator finds them. Each takes pytest's `monkeypatch`."""
 
+from elf._client.membership import Membership
+from elf._comm.group import Group
 from elf._protocol.member import Member
+from elf._state.manager import StateManager
+from elf._state.training_state import TrainingState
+from elf._train.ending import Ending
 from elf_controller._core import recovery
 from elf_controller._core.job import Job
 from elf_controller._core.leases import Leases
@@ -13,6 +18,11 @@ BUGS = {}
 def bug(plant):
     BUGS[plant.__name__] = plant
     return plant
+
+
+def needs(*kinds):
+    """Spares the search for a rare bug the runs that have none of those kinds of fault, or of weather."""
+    return lambda plant: setattr(plant, "needs", set(kinds)) or plant
 
 
 def _wrap(patch, owner, name):
@@ -28,6 +38,9 @@ def _mishear(patch, distort):
         heard.CopyFrom(status)
         distort(job, heard)
         original(job, worker, heard)
+
+
+# In the controller
 
 
 @bug
@@ -85,6 +98,7 @@ def a_go_is_not_stored(patch):
 
 
 @bug
+@needs("restart")
 def a_proposals_number_is_not_stored(patch):
     @_wrap(patch, Job, "_propose")
     def _(original, job):
@@ -111,11 +125,15 @@ def everyone_leads(patch):
 
 
 @bug
+@needs("restart")
 def training_is_forgotten_in_a_restart(patch):
     @_wrap(patch, Job, "__init__")
     def _(original, job, record, *args):
         record.trained = False
         original(job, record, *args)
+
+
+# In the worker's protocol
 
 
 @bug
@@ -153,6 +171,7 @@ def a_go_outlives_a_verdict(patch):
 
 
 @bug
+@needs("ballot")
 def a_fenced_member_commits(patch):
     @_wrap(patch, Member, "on_ballot")
     def _(original, member, generation, gos):
@@ -174,3 +193,75 @@ def a_joiner_keeps_its_own_position(patch):
     @_wrap(patch, Member, "catch_up")
     def _(original, member, ballots, _position):
         original(member, ballots, member.position)
+
+
+# In the worker's shell and loop
+
+
+@bug
+def a_member_votes_before_it_has_the_sum(patch):
+    patch.setattr(Group, "wait", lambda *_: None)
+
+
+@bug
+def a_failed_ballot_counts(patch):
+    @_wrap(patch, Membership, "commit")
+    def _(original, membership, *args):
+        return original(membership, *args) is not None
+
+
+@bug
+def a_groups_thread_joins_itself(patch):
+    @_wrap(patch, Group, "freed")
+    def _(original, group, timeout=0):
+        group._thread.join(timeout)
+        return original(group)
+
+
+@bug
+def an_abort_uses_closed_descriptors(patch):
+    @_wrap(patch, Group, "abort")
+    def _(original, group, reason):
+        group._channel.interrupt()
+        original(group, reason)
+
+
+@bug
+@needs("churn")
+def a_leaver_with_no_rank_goes_at_once(patch):
+    @_wrap(patch, Membership, "leave")
+    def _(original, membership, reason):
+        original(membership, reason)
+        membership._leaving_since = 0
+
+
+@bug
+@needs("crash", "interrupt")
+def half_a_transfer_passes_for_state(patch):
+    patch.setattr(StateManager, "_overwrite", lambda state: state.training.reusable())
+
+
+@bug
+def a_joiner_gets_no_momentum(patch):
+    @_wrap(patch, TrainingState, "load_state_dict")
+    def _(original, training, values):
+        original(training, values)
+        training.optimizers[0].state.clear()
+
+
+@bug
+def a_checkpoint_is_taken_before_the_update(patch):
+    @_wrap(patch, StateManager, "commit")
+    def _(original, state, result):
+        original(state, result)
+        state.save_in_background()
+
+
+@bug
+def a_job_finishes_before_its_checkpoint(patch):
+    patch.setattr(Ending, "finish", lambda ending: ending._participant.finish())
+
+
+@bug
+def a_leavers_loop_ends_quietly(patch):
+    patch.setattr("elf._base.signals.LeaveHandler.ends_quietly", True)

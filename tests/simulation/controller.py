@@ -1,31 +1,25 @@
-"""The controller's shell, and the streams to it."""
+"""The shell around the controller's real `Job`: its file, its streams and its rendezvous keys."""
+
+from collections import defaultdict
+
+import grpc
 
 from elf_controller._core.job import Job
 from elf_controller._core.record import JobRecord
+from elf_proto import elf_pb2 as pb
 
+LEASE = 1.0
 TICK = 0.25
 
 
-class Stream:
-    """Delivers in order each way, until an end closes it. A partition holds messages back."""
-
-    def __init__(self, world, process, hello):
-        self.process, self.hello = process, hello
-        self._world = world
-        self._last = {"up": 0.0, "down": 0.0}
-
-    def carry(self, way, action, *args):
-        arrival = max(self._world.now, self.process.cut_until) + self._world.delay()
-        self._last[way] = arrival = max(arrival, self._last[way])
-        self._world.at(arrival, action, self, *args)
-
-
-class Host:
+class Controller:
     def __init__(self, run):
         self.job = None  # None while the controller is down
         self.stored = None
         self._run, self._world = run, run.world
         self._streams = {}
+        self._keys = defaultdict(list)  # by generation
+        self._key_waits = []
         self._incarnations = 0
         self._flush_due = False
         self.start()
@@ -37,32 +31,42 @@ class Host:
             record = JobRecord("job", f"file{self._incarnations}")
         else:
             record = JobRecord.from_json(self.stored)
-        self.job = Job(record, 1.0, self._world.now)
+        self.job = Job(record, LEASE, self._world.now)
         self._run.referee.controller_started(record, fresh=self.stored is None)
 
     def crash(self):
         self.job = None
         for stream in list(self._streams.values()):
             self._close(stream)
+        self._keys.clear()
+        self._answer_key_waits()
+
+    def remove(self, worker):
+        if self.job:
+            self.job.remove(worker, self._world.now)
+            self._touch()
+
+    # Streams
 
     def reset(self, stream):
         """The connection breaks, and each end learns that in its own time."""
-        stream.carry("up", self.hang_up)
-        stream.carry("down", stream.process.lose)
+        stream.carry_up(self.on_disconnect)
+        stream.fail()
 
-    def accept(self, stream, status, state):
+    def on_hello(self, stream, status, state):
         if self.job is None:
             self._close(stream)
             return
-        if replaced := self._streams.get(stream.hello.worker):
+        worker = stream.hello.worker
+        if replaced := self._streams.get(worker):
             self._close(replaced)
-        self._streams[stream.hello.worker] = stream
-        self._world.say("controller", "greets", stream.hello.worker, status)
-        self._run.referee.told(self.job.record, stream.hello.worker, status, state)
+        self._streams[worker] = stream
+        self._world.say("controller", "greets", worker, status)
+        self._run.referee.told(self.job.record, worker, status, state)
         self.job.on_hello(stream.hello, status, self._world.now)
         self._touch()
 
-    def hear(self, stream, status, state):
+    def on_report(self, stream, status, state):
         worker = stream.hello.worker
         if self._streams.get(worker) is stream:
             self._world.say("controller", "hears", worker, status)
@@ -70,7 +74,7 @@ class Host:
             self.job.on_status(worker, status, self._world.now)
             self._touch()
 
-    def hang_up(self, stream):
+    def on_disconnect(self, stream):
         worker = stream.hello.worker
         if self._streams.get(worker) is stream:
             del self._streams[worker]
@@ -78,15 +82,41 @@ class Host:
             self.job.on_disconnect(worker, self._world.now)
             self._touch()
 
-    def remove(self, worker):
-        if self.job:
-            self.job.remove(worker, self._world.now)
-            self._touch()
-
     def _close(self, stream):
         if self._streams.get(stream.hello.worker) is stream:
             del self._streams[stream.hello.worker]
-        stream.carry("down", stream.process.lose)
+        stream.fail()
+
+    # Rendezvous
+
+    def put_key(self, call, request):
+        if self._is_open(call, request.rendezvous):
+            self._keys[request.rendezvous.generation].append(request.entry)
+            call.answer(pb.PutKeyResponse())
+            self._answer_key_waits()
+
+    def get_keys(self, call, request):
+        if self._is_open(call, request.rendezvous):
+            entries = self._keys[request.rendezvous.generation]
+            if any(entry.key == request.wait_for for entry in entries):
+                call.answer(pb.GetKeysResponse(entries=entries[request.skip :]))
+            else:
+                self._key_waits.append((call, request))
+
+    def _answer_key_waits(self):
+        waits, self._key_waits = self._key_waits, []
+        for call, request in waits:
+            self.get_keys(call, request)
+
+    def _is_open(self, call, rendezvous):
+        """If not, the call has now failed."""
+        job = self.job
+        if job and rendezvous.incarnation == job.record.incarnation and rendezvous.generation in job.open_generations():
+            return True
+        call.fail(grpc.StatusCode.FAILED_PRECONDITION if job else grpc.StatusCode.UNAVAILABLE)
+        return False
+
+    # Decisions
 
     def _tick(self):
         self._world.after(TICK, self._tick)
@@ -118,6 +148,8 @@ class Host:
         for worker, orders in effects.orders.items():
             if stream := self._streams.get(worker):
                 self._run.referee.sent(orders)
-                stream.carry("down", stream.process.receive, orders)
+                stream.answer(orders)
                 if orders.HasField("dismissal"):
+                    stream.answer(None)
                     del self._streams[worker]
+        self._answer_key_waits()

@@ -8,11 +8,16 @@
 4. The controller is not in the step: a job trains to its end while the controller is down.
 """
 
+import traceback
+
+import elf
+from elf._protocol.member import Outcome
 from elf_controller._core.record import JobRecord, Stage
 from elf_proto import elf_pb2 as pb
+from simulation.programs import Mishap, require_plain
 from simulation.world import require
 
-OUTAGE = 15
+OUTAGE = 30
 _SLOW = ("freeze", "partition", "blackout", "stall")  # faults that can outlast a timeout
 
 
@@ -27,6 +32,7 @@ class Referee:
         self._floors = {}  # for each verdict, what was firm when it was given
         self._agreed = {}  # for each verdict, the state of the first to obey it
         self._leaders = {}
+        self._ranks = {}  # who has each rank of each generation
         self._built_upon = set()  # states that a later ballot was committed on
         self._outage_began = False
         self._disbanded = False  # those who go then do not wait for each other
@@ -54,11 +60,11 @@ class Referee:
             require(record.verdict_kind != "START" or not self._stored_trained, "a trained job starts afresh")
             self._verdict = record.verdict.number
         if self._firm and record.stage is Stage.RUNNING:
-            require((record.step, record.shard) == (self._firm.step, self._firm.shard), "the ledger is wrong")
+            require((record.step, record.shard) == self._firm.position, "the ledger is wrong")
 
     def stored(self, record, events):
         self._stored_firm = self._firm
-        self._stored_trained |= bool(self._firm and self._firm.step)
+        self._stored_trained |= bool(self._firm and self._firm.position.step)
         faults = self._run.faults
         for event in events:
             self._recoveries += event.kind == "recovery"
@@ -78,10 +84,16 @@ class Referee:
     def _check_no_holder_lives(self):
         now = self._run.world.now
         for process in self._run.processes:
-            in_touch = now > process.troubled_until + 3 and not process.member.outcome
-            newest = self._firm and process.member.holder and process.state and process.state.extends(self._firm)
+            in_touch = now > process.troubled_until + 3 and process.member and not process.member.outcome
+            newest = (
+                in_touch
+                and self._firm
+                and process.member.holder
+                and process.state
+                and process.state.extends(self._firm)
+            )
             require(
-                not (process.identity in self._members and in_touch and newest),
+                not (process.identity in self._members and newest),
                 f"the job is given up although {process.name} has its state",
             )
 
@@ -90,7 +102,7 @@ class Referee:
     def committed(self, process, ballot):
         require(ballot.complete, "a batch is committed that not every member voted for")
         self._built_upon.add(ballot.outcome.parent)
-        everyone_trains = all(peer.member.settled for peer in self._run.processes)
+        everyone_trains = all(peer.member and peer.member.settled for peer in self._run.processes)
         if self._run.faults.weather == "outage" and everyone_trains and not self._outage_began:
             self._outage_began = True
             self._run.world.after(0, self._run.faults.restart, None, OUTAGE)
@@ -98,59 +110,99 @@ class Referee:
 
     def _check_trained_alone(self):
         for process in self._run.processes:
-            require(process.state.step == process.total_steps, "training stopped while the controller was down")
+            require(process.state.position.step == process.total_steps, "training stopped without the controller")
+
+    def assigned(self, member, assignment):
+        owner = self._ranks.setdefault((member.incarnation, assignment.generation, assignment.rank), member)
+        size = self._ranks.setdefault((member.incarnation, assignment.generation), assignment.size)
+        require(owner is member and size == assignment.size, "a generation's number is used twice")
 
     def obeyed_verdict(self, process):
         verdict = process.member.verdict
-        key = (process.incarnation, verdict.seat.generation)
+        key = (process.member.incarnation, verdict.seat.generation)
         if verdict.kind in (pb.Verdict.START, pb.Verdict.RESUME) or process.member.bootstrap:
             return
         require(process.member.holder, "a verdict keeps a member that lacks the state")
         require(self._agreed.setdefault(key, process.state) is process.state, "holders go on from two states")
         floor = self._floors[key]
         require(floor is None or process.state.extends(floor), "a verdict drops a batch that was committed")
+        if process.member.finished:
+            self._finished(process)
 
     def switched(self, process):
         generation = process.member.assignment.generation
-        require(generation not in process.building, "a member has to wait for the next group to be built")
+        require(generation in process.member.built, "a member has to wait for the next group to be built")
 
     def timed_out(self, process):
         require(self._befell(*_SLOW), f"{process.name} waits for a peer that will never come")
 
-    def gave_up_leaving(self, process):
+    def quitting(self, process):
         self._disbanded |= process.member.disband
+
+    def _gave_up_leaving(self, process):
         delayed = self._befell(*_SLOW, "flaky", "unreachable") or self._recoveries > 1  # each starts a leave anew
         require(process.member.disband or delayed, "a leaver is never released")
 
     def dismissed(self, process):
         member = process.member
-        if member.dismissal.kind == pb.Dismissal.RELEASED and member.holder and not process.quit:
+        if member.outcome is Outcome.RELEASED and member.holder:
             require(process.state in self._built_upon, "a leaver is released before the others have gone on")
             require(not member.undecided, "a leaver never learns the outcome of its last batch")
         if member.dismissal.kind == pb.Dismissal.REFUSED:
             require(self._befell("unreachable", "raise_total", *_SLOW), f"refused: {member.dismissal.reason}")
 
-    def finished(self, process):
+    def _finished(self, process):
         verdict = process.member.verdict
-        at_the_end = process.state.step >= process.total_steps
+        at_the_end = process.state.position.step >= process.total_steps
         require(at_the_end or self._befell("end_early"), "the job finishes too soon")
-        leaders = self._leaders.setdefault((process.incarnation, verdict.seat.generation), [])
+        leaders = self._leaders.setdefault((process.member.incarnation, verdict.seat.generation), [])
         leaders.append(verdict.leader)
         require(sum(leaders) <= 1, "two leaders")
         require(sum(leaders) or len(leaders) < verdict.seat.size, "no leader")
+
+    # What users see
+
+    def logged(self, process, event):
+        require("drifted" not in event, "some member's weights had to be repaired")
+        if event == "leaving without a hand-over":
+            self._gave_up_leaving(process)
+
+    def saved(self, checkpoint):
+        require_plain(checkpoint["model"]["weight"], checkpoint["step"], "a checkpoint's weights")
+
+    def ended_quietly(self, process, weight, is_leader):
+        """The code after a Trainer's `with` block takes the weights for final."""
+        step = process.state.position.step if process.state else 0
+        require(process.member.finished or step >= process.total_steps, "the loop ends before the job has")
+        require_plain(weight, step, "the final weights")
+        # With the controller's file lost, a second run may begin before the first has saved. Only one gets the folder.
+        if is_leader and self._run.checkpoints and not self._befell("lose_file"):
+            require(any(file.step >= step for file in self._run.files), "the job ends with no final checkpoint")
+
+    def raised(self, process, error):
+        excuses = {
+            SystemExit: True,
+            KeyboardInterrupt: self._befell("interrupt"),
+            Mishap: True,
+            elf.Refused: True,  # `dismissed` has judged the controller's
+            elf.JobFailed: True,  # `is_over` will judge it
+            elf.Evicted: self._befell("end_early"),
+            elf.ElfError: process.gpu_failed,
+        }
+        require(excuses.get(type(error)), "".join(traceback.format_exception(error)))
 
     # The end
 
     def is_over(self):
         """Call when no process is left."""
-        if self._run.host.stored is None:
+        if self._run.controller.stored is None:
             return False
-        record = JobRecord.from_json(self._run.host.stored)
+        record = JobRecord.from_json(self._run.controller.stored)
         if record.stage is Stage.FAILED:
             excuses = {
                 "crashes without": self._befell("crash", "crash_all", "exception", *_SLOW),
                 "kept failing": self._befell("flaky"),
-                "NO_STATE": True,  # the founder looked, and found none
+                "there is no checkpoint": True,  # rank 0 looked, and found none
                 "none has a checkpoint": not self._run.checkpoints,
             }
             require(any(ok and why in record.reason for why, ok in excuses.items()), f"failed: {record.reason}")

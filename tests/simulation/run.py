@@ -1,10 +1,15 @@
 """One job, from its first worker to its end."""
 
 import itertools
+from collections import defaultdict
+
+from greenlet import getcurrent
 
 from elf_controller._core.record import Stage
+from simulation import programs
+from simulation.backend import Communicator
+from simulation.controller import Controller
 from simulation.faults import Faults
-from simulation.host import Host
 from simulation.process import Process
 from simulation.referee import Referee
 from simulation.world import World, require
@@ -13,36 +18,41 @@ TIME_LIMIT = 400
 
 
 class Run:
+    """Make and play it inside `stand_ins.installed()`."""
+
     def __init__(self, seed):
-        self.world = World(seed)
+        self.world, self.scheduler = World(seed), getcurrent()
         dice = self.world.dice
         self.total_steps = dice.randint(1, 10)
         self.step_time = dice.choice([0.03, 0.1, 0.3])
         self.evaluations = {step for step in range(1, self.total_steps + 1) if dice.random() < 0.2}
         self.initial_workers = dice.choice([1, 2, 2, 3, 3, 4])
-        self.separate_transfers = dice.random() < 0.7  # as Trainer's are; a bare Worker's ride on a batch
-        self.checkpoints = dice.random() < 0.7
-        self.checkpoint = None
-        self.groups = {}
-        self.processes = []
+        self.program = programs.with_trainer if dice.random() < 0.7 else programs.with_worker
+        self.checkpoints = self.program is programs.with_trainer and dice.random() < 0.8
+        self.processes, self.threads = [], []
+        # What processes share.
+        self.listeners, self.communicators, self.files, self.ballots = {}, defaultdict(Communicator), {}, {}
         self._names = (f"w{number}" for number in itertools.count())
         self._over = False
         self.referee = Referee(self)
         self.faults = Faults(self)
-        self.host = Host(self)
+        self.controller = Controller(self)
 
     def play(self):
         """Raises `Violation` if a promise is broken or the job does not end."""
-        self._supervise()
-        while not self._over:
-            self.world.advance()
+        try:
+            self._supervise()
+            while not self._over:
+                self.world.advance()
+        finally:
+            self.world.end()
+            for process in self.processes:
+                process.alive = False
+            for thread in self.threads:
+                thread.unwind()
 
     def spawn(self):
         self.processes.append(Process(self, next(self._names)))
-
-    def save(self, state):
-        if self.checkpoints and state and (self.checkpoint is None or state.step >= self.checkpoint.step):
-            self.checkpoint = state
 
     def _supervise(self):
         """Starts workers, as a cluster's scheduler would, until the job has ended."""
@@ -50,7 +60,7 @@ class Run:
         self.world.after(1, self._supervise)
         if not self.processes and self.referee.is_over():
             self._over = True
-        elif self.host.job:
-            wanted = self.initial_workers if self.host.job.record.stage is Stage.WAITING else 1
+        elif self.controller.job:
+            wanted = self.initial_workers if self.controller.job.record.stage is Stage.WAITING else 1
             for _ in range(wanted - len(self.processes)):
                 self.spawn()

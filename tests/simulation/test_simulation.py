@@ -6,12 +6,19 @@ from pathlib import Path
 
 import pytest
 
+from simulation import stand_ins
 from simulation.bugs import BUGS
 from simulation.faults import CHURN, DAMAGE
 from simulation.run import Run
 from simulation.world import Violation
 
-SEEDS_A_TEST = 500
+SEEDS_A_TEST = 250
+
+
+@pytest.fixture(autouse=True)
+def _simulated_world():
+    with stand_ins.installed():
+        yield
 
 
 @pytest.mark.parametrize("first", range(0, 2000, SEEDS_A_TEST))
@@ -31,9 +38,11 @@ def test_no_promise_is_broken(first):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_found(bug, monkeypatch):
     BUGS[bug](monkeypatch)
+    needs = getattr(BUGS[bug], "needs", None)
     with pytest.raises(Violation):
-        for seed in range(3000):
-            Run(seed).play()
+        for run in map(Run, range(3000)):
+            if not needs or needs & {*run.faults.kinds, run.faults.weather}:
+                run.play()
 
 
 def test_a_seed_replays_in_another_process():
@@ -47,5 +56,5 @@ def test_a_seed_replays_in_another_process():
         text=True,
         check=True,
     )
-    assert replay.stdout.splitlines()[:-2] == run.world.trace()
+    assert replay.stdout.splitlines() == run.world.trace()
     assert "FAULT" in replay.stdout

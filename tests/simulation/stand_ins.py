@@ -1,0 +1,96 @@
+"""Puts the simulated world in the place of the SDK's I/O and time. Nothing else in it is replaced."""
+
+import concurrent.futures
+import queue
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import filelock
+import pytest
+import torch
+
+from elf._base.files import save_atomically
+from elf._base.gpu import GpuMonitor
+from elf._comm.backends import build_backend
+from elf._protocol.member import Member
+from elf._state import checkpoints
+from elf_proto._client import Client
+from elf_proto._log import get_logger
+from simulation import backend, disk, observer, rpc, sockets, threads
+from simulation.threads import current_process
+
+
+class _Log:
+    def __init__(self, **_context):
+        self._process = current_process()
+
+    def info(self, event, **fields):
+        self._process.world.say(self._process.name, "logs:", event, fields)
+        self._process.run.referee.logged(self._process, event)
+
+    warning = error = info
+
+
+class _Gpu:
+    def __init__(self, _device):
+        self._process = current_process()
+
+    def read(self):
+        return None
+
+    def fault(self):
+        return "its GPU has failed" if self._process.gpu_failed else None
+
+    def close(self):
+        pass
+
+
+_STAND_INS = [
+    (threading, threads),
+    (time, threads),
+    (queue, SimpleNamespace(SimpleQueue=threads.SimpleQueue, Empty=queue.Empty)),
+    (concurrent.futures.Future, threads.Future),
+    (concurrent.futures.wait, threads.wait),
+    (socket, sockets),
+    (select, sockets),
+    (Client, rpc.Client),
+    (build_backend, backend.Backend),
+    (save_atomically, disk.save_atomically),
+    (checkpoints._files, disk.list_files),
+    (checkpoints._read, disk.read),
+    (filelock.FileLock, disk.FileLock),
+    (GpuMonitor, _Gpu),
+    (get_logger, _Log),
+    (uuid, SimpleNamespace(uuid4=lambda: SimpleNamespace(hex=current_process().new_identity()))),
+    (
+        signal,
+        SimpleNamespace(
+            **{name: getattr(signal, name) for name in ("Signals", "SIGINT", "SIGTERM", "SIG_DFL")},
+            signal=lambda number, handler: current_process().set_handler(number, handler),
+            pthread_kill=lambda _thread, number: current_process().signal(number),
+        ),
+    ),
+    (Member, observer.ObservedMember),  # the same, with the referee looking on
+]
+
+
+@contextmanager
+def installed():
+    """In every module of the SDK, so that one which is added later cannot slip out of the simulation."""
+    stand_ins = {id(real): stand_in for real, stand_in in _STAND_INS}
+    with pytest.MonkeyPatch.context() as patch, torch.enable_grad():
+        for name, module in list(sys.modules.items()):
+            if name.startswith("elf._"):
+                for attribute, value in list(vars(module).items()):
+                    if id(value) in stand_ins:
+                        patch.setattr(module, attribute, stand_ins[id(value)])
+        patch.setattr(checkpoints.Checkpointer, "_prune", lambda _: None)  # which would look at the real disk
+        patch.setattr("elf._comm.arrays._SMALL_BYTES", 64)  # so that gradients cross the back end, as on a GPU
+        yield
