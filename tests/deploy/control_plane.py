@@ -33,7 +33,7 @@ def _free_urls(*schemes):
 class ControlPlane:
     def __init__(self, folder):
         missing = [program for program in PROGRAMS if not shutil.which(program)]
-        assert not missing, f"not on the PATH: {missing}; docs/deployment.md says how to get them"
+        assert not missing, f"not on the PATH: {missing}; docs/development.md says how to get them"
         self._folder, self._processes = folder, []
         self._etcd, self._peer, self._url = _free_urls("http", "http", "https")
         self._cert, self._key = self_signed(folder, "IP:127.0.0.1")
