@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,3 +60,27 @@ def standing(make_cluster, tmp_path):
     for controller in controllers:
         controller.kill()
         print(f"--- controller\n{controller.output}")
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Three GPUs, which CUDA numbers otherwise than NVML. Only `elf._base.gpu` sees them."""
+    import torch
+
+    from elf._base import gpu
+    from support.fake_nvml import Driver
+
+    driver = Driver()
+    driver.made_current = []
+    cuda = SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 3,
+        get_device_properties=lambda index: SimpleNamespace(uuid="201"[index]),
+        set_device=driver.made_current.append,
+    )
+    monkeypatch.setattr(gpu, "pynvml", driver)
+    monkeypatch.setattr(gpu, "torch", SimpleNamespace(device=torch.device, cuda=cuda))
+    gpu._choose.cache_clear()
+    yield driver
+    gpu._choose.cache_clear()
+    assert driver.open == 0

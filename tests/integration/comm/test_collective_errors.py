@@ -190,13 +190,3 @@ def test_scripted_failures_lose_the_batch_on_all_and_are_used_up_in_order(any_cl
     results = [total, total, "from 0", list(range(size)), None, (1, 4)]
     for worker in any_cluster.start(follow_a_plan, [{}] * size):
         assert worker.result() == [outcome for result in results for outcome in ("lost", result)]
-
-
-def test_a_plan_refuses_what_it_cannot_script():
-    with pytest.raises(elf.UsageError, match="no operation 'reduce'; a plan can script allreduce, broadcast"):
-        FaultPlan().on("reduce", rank=0, outcomes=[False])
-    with pytest.raises(elf.UsageError, match="rank must be a whole number"):
-        FaultPlan().on("allreduce", rank=-1, outcomes=[False])
-    for outcomes in (False, ["False"]):
-        with pytest.raises(elf.UsageError, match="outcomes must be a list of True and False"):
-            FaultPlan().on("allreduce", rank=0, outcomes=outcomes)

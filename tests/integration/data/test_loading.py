@@ -1,16 +1,12 @@
 """Loader processes work ahead, last as long as their worker, and hide neither its death nor its leave."""
 
-import collections
-import dataclasses
 import os
 import signal
 import time
-import types
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-import torch
 import torch.nn.functional as F
 from torch.utils.data import Dataset, get_worker_info
 
@@ -126,17 +122,6 @@ def test_four_processes_over_200_short_epochs(cluster, tmp_path):
     assert len(processes(tmp_path, a.name)) == 4
 
 
-def test_a_preloaded_part_is_used_once_and_its_failure_waits_until_it_is_due(tmp_path):
-    loader = Loader(Traced(tmp_path / "trace"), torch.device("cpu"), {})
-    for preloaded, loaded in [(1, 1), (2, 3), (SAMPLES, 4)]:
-        loader.preload(Request(0, [preloaded]))
-        assert loader.load(Request(0, [loaded]), iter(()))[0].equal(dataset()[[loaded]][0])
-    assert [index for _, index in loads(tmp_path, "trace")] == [1, 2, 3, SAMPLES, 4]
-    loader.preload(Request(0, [SAMPLES]))
-    with pytest.raises(IndexError):
-        loader.load(Request(0, [SAMPLES]), iter(()))
-
-
 class Opened(Dataset):
     """As with an HDF5 file, which each loader process must open for itself."""
 
@@ -158,26 +143,3 @@ def load_opened(actor):
 
 def test_worker_init_fn_finds_the_users_dataset(cluster):
     assert cluster.spawn(load_opened).result() == [100, 100]
-
-
-Pair = collections.namedtuple("Pair", "left right")
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    tokens: torch.Tensor
-    text: str
-
-
-def test_nested_batches_move_to_the_device_and_keep_their_types():
-    one = torch.ones(1)
-    packed = torch.nn.utils.rnn.pack_sequence([one])
-    batch = collections.OrderedDict(
-        pair=Pair(one, [one, (one, 3)]), record=Record(one, "a"), view=types.MappingProxyType({"x": one}), packed=packed
-    )
-    moved = Loader([0], torch.device("meta"), {"collate_fn": lambda _: batch}).load(Request(0, [0]), iter(()))
-    pair, record, view, packed = moved.values()
-    assert all(t.is_meta for t in (pair.left, pair.right[0], pair.right[1][0], record.tokens, view["x"], packed.data))
-    assert (type(moved), type(pair.right), type(pair.right[1])) == (collections.OrderedDict, list, tuple)
-    assert (pair.right[1][1], record.text) == (3, "a")
-    assert batch["pair"].left is one

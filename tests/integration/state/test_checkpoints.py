@@ -1,7 +1,6 @@
 """Durable checkpoints: what they hold, when they are written, and how a job resumes from them."""
 
 import os
-import random
 import resource
 import shutil
 import signal
@@ -12,7 +11,6 @@ import pytest
 import torch
 
 import elf
-from elf._base import codec
 from support.harness import (
     Trap,
     await_workers,
@@ -284,13 +282,6 @@ def test_of_two_jobs_that_start_in_one_empty_folder_the_second_cannot_write(clus
     assert saved_steps(folder) == [5]
 
 
-def test_a_folder_that_cannot_be_made_is_an_error_at_the_start(tmp_path):
-    (tmp_path / "file").touch()
-    model = torch.nn.Linear(1, 1)
-    with pytest.raises(elf.CheckpointError, match="cannot use"):
-        elf.Trainer(model, torch.optim.SGD(model.parameters()), checkpoint_dir=tmp_path / "file")
-
-
 # The format
 
 
@@ -303,43 +294,3 @@ def test_format_1_always_loads_and_resumes(cluster, folder):
     resumed = cluster.spawn(train, checkpoint_dir=folder)
     assert_finished([resumed])
     assert first_step(resumed) == 10
-
-
-def test_no_flipped_bit_loads_as_other_values(folder):
-    shutil.copytree(FORMAT_1, folder)
-    (path,) = files(folder)
-    whole, expected, rng = path.read_bytes(), elf.load_checkpoint(folder), random.Random(0)
-    directory = whole.index(b"PK\1\2")  # which no checksum covers
-    refused = 0
-    for place in rng.sample(range(directory), 100) + rng.sample(range(directory, len(whole)), 400):
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :])
-        try:
-            loaded = elf.load_checkpoint(folder)
-        except elf.CheckpointError:
-            refused += 1
-        else:
-            assert codec.dumps(loaded) == codec.dumps(expected), f"byte {place}"
-    assert refused > 100
-
-
-def test_a_newer_format_is_an_error_and_not_damage(folder):
-    shutil.copytree(FORMAT_1, folder)
-    torch.save({"format": 2}, folder / "step-000000011-a-b.pt")
-    with pytest.raises(elf.CheckpointError, match="needs a newer release"):
-        elf.load_checkpoint(folder)
-
-
-class Touches:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
-def test_loading_runs_no_code(folder):
-    folder.mkdir()
-    torch.save({"format": 1, "skeleton": Touches(folder / "ran"), "tensors": []}, folder / "step-000000001-a-b.pt")
-    with pytest.raises(elf.CheckpointError, match="damaged"):
-        elf.load_checkpoint(folder)
-    assert not (folder / "ran").exists()

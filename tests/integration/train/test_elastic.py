@@ -4,7 +4,6 @@ import os
 import signal
 
 import pytest
-import torch
 
 import elf
 from elf_proto import elf_pb2 as pb
@@ -175,14 +174,6 @@ def test_joiners_that_differ_are_refused_and_the_job_is_undisturbed(cluster):
     a.resume()
     assert_finished([a])
     assert cluster.job().generation == 2  # its first, and the verdict that finished it
-
-
-def test_signal_handlers_are_put_back():
-    model = torch.nn.Linear(1, 1)
-    before = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
-    with elf.Trainer(model, torch.optim.SGD(model.parameters())):
-        assert signal.getsignal(signal.SIGTERM) != before[0]
-    assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)) == before
 
 
 def test_the_comparison_notices_a_missing_step():

@@ -2,16 +2,12 @@
 
 import re
 import socket
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
 import torch
 
 import elf
-from elf._base.settings import resolve
-from elf._comm.group import Group, GroupCallbacks
-from elf_proto import elf_pb2 as pb
 from support.batches import next_batch
 
 
@@ -45,39 +41,6 @@ def test_no_controller_at_the_address(listening):
 def test_a_port_in_use(controller):
     with refused(f"cannot listen on {controller.address}: the port is in use", elf.ControllerError):
         elf.create_controller(controller.address)
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        *(({"controller": text}, "is not HOST:PORT") for text in ("", "host", "host:", "a:99999", "http://a:1")),
-        ({"controller": 29600}, "controller must be HOST:PORT"),
-        ({"job": ""}, "the job's name is empty"),
-        ({"name": "a\nb"}, "cannot be printed"),
-        ({"device": "gpu"}, "'gpu' is not a device"),
-        ({"device": "meta"}, "not on meta"),
-        ({"device": "cuda:99"}, "there is no cuda:99"),
-        ({"initial_workers": 0}, "initial_workers must be a whole number, 1 or more, not 0"),
-        ({"initial_workers": 2}, "initial_workers is 2 but no controller is named"),
-        ({"initial_workers": 10**6}, "4096 workers at most"),
-        ({"shards_per_batch": 2.5}, "shards_per_batch must be a whole number"),
-        ({"shards_per_batch": 2**62}, "shards_per_batch is 4611686018427387904; the limit is"),
-        ({"step_timeout": float("nan")}, "step_timeout must be a positive number of seconds"),
-        ({"faults": [False]}, "faults must be an elf.testing.FaultPlan"),
-    ],
-)
-def test_bad_options(options, cause):
-    with refused(cause):
-        elf.Worker(**options)
-
-
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
-def test_a_launcher_without_a_controller(monkeypatch, variable):
-    monkeypatch.setenv(variable, "4")
-    with refused(f"{variable} is 4 but no controller is named"):
-        elf.Worker()
-    monkeypatch.setenv(variable, "1")
-    elf.Worker().close()
 
 
 def test_defaults_come_from_the_environment(monkeypatch, cluster):
@@ -203,17 +166,3 @@ def test_a_checkpoint_is_a_copy_and_counts_from_its_commit(worker):
         version, value = worker.load_checkpoint()
         assert (version, value.tolist()) == (1, [0, 0, 0])
         value += 1
-
-
-def test_a_groups_own_thread_can_ask_whether_it_is_freed():
-    """It does when its failed build makes the worker drop several groups at once."""
-    answer = Future()
-
-    def on_built(group, failure):
-        answer.set_result(group.freed())
-
-    group = Group(pb.Seat(generation=1, size=1), resolve(), None, GroupCallbacks(on_built, None))
-    group.start(None, "127.0.0.1", 1)
-    assert answer.result(60) is False
-    group.abort("the test is over")
-    assert group.freed(60)

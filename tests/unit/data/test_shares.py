@@ -1,17 +1,12 @@
 """A batch is divided evenly, or by speed once one member keeps the rest waiting."""
 
 import itertools
-import time
 
 import pytest
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 
-import elf
 from elf._data.shares import LoadBalancer
-from support.regression import assert_finished, build, dataset
 
 
 def members(size, micro_batch_size=None, balance=True):
@@ -88,34 +83,3 @@ def test_shares_stay_even(seconds, balance):
 def test_one_held_up_step_changes_nothing():
     everyone = members(2)
     assert run(everyone, [0.01, 5], 64, steps=1) + run(everyone, [0.01, 0.01], 64, steps=19) == 0
-
-
-PLAN = {"batch_size": 10, "epochs": 3}
-
-
-def train(actor, batch_norm=False):
-    model, optimizer, warm_up = build()
-    if batch_norm:
-        model[1].unused = nn.BatchNorm1d(1)
-    with elf.Trainer(model, optimizer, state={"warm_up": warm_up}) as trainer:
-        for step in trainer.steps(dataset(), **PLAN):
-            for x, y in step:
-                time.sleep(0.015 * len(x) * trainer.rank)  # rank 1 is a slow machine
-                step.backward(F.mse_loss(model(x), y))
-                actor.tell("samples", len(x))
-            optimizer.step()
-            warm_up.step()
-    return {"weights": model.state_dict(), "leader": trainer.is_leader, "run_id": trainer.run_id}
-
-
-def test_a_slow_worker_gets_less_and_the_weights_are_the_same(cluster):
-    fast, slow = cluster.start(train, [{}, {}])
-    assert_finished([fast, slow], **PLAN)
-    assert slow.told("samples")[0] == 5 > slow.told("samples")[-1]
-    assert "the members' speeds differ" in slow.output
-
-
-def test_batch_norm_keeps_the_shares_even(cluster):
-    _, slow = cluster.start(train, [{}, {}], batch_norm=True)
-    slow.result()
-    assert slow.told("samples") == [5] * 15
