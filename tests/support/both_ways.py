@@ -14,7 +14,7 @@ from support.harness import await_go, kill
 from support.regression import batches, sizes
 
 SAMPLES = 25
-PLAN = {"batch_size": 8, "epochs": 3}  # each epoch's last batch is one sample, so some members have none
+SCHEDULE = {"batch_size": 8, "epochs": 3}  # each epoch's last batch is one sample, so some members have none
 
 
 class Recipe:
@@ -89,10 +89,10 @@ class _PlainStep:
 
 def plain(actor, kind):
     recipe, losses = kind(actor.device), {}
-    dataset, options = recipe.dataset(), PLAN | recipe.step_options()
+    dataset, options = recipe.dataset(), SCHEDULE | recipe.step_options()
     collate = options.get("collate_fn", default_collate)
-    plan = {name: value for name, value in options.items() if name in BatchSchedule.__init__.__annotations__}
-    for index, indices in enumerate(batches(len(dataset), **plan)):
+    schedule = {name: value for name, value in options.items() if name in BatchSchedule.__init__.__annotations__}
+    for index, indices in enumerate(batches(len(dataset), **schedule)):
         step, size = _PlainStep(index), options["micro_batch_size"] if recipe.in_parts else len(indices)
         for optimizer in recipe.optimizers:
             optimizer.zero_grad()
@@ -110,7 +110,7 @@ def elastic(actor, kind, **trainer_options):
     recipe, losses = kind(actor.device), {}
     options = {"state": recipe.state, "scaler": recipe.scaler} | recipe.trainer_options() | trainer_options
     with elf.Trainer(recipe.model, recipe.optimizers, **options) as recipe.trainer:
-        for step in recipe.trainer.steps(recipe.dataset(), **PLAN | recipe.step_options()):
+        for step in recipe.trainer.steps(recipe.dataset(), **SCHEDULE | recipe.step_options()):
             for batch in step:
                 recipe.backward(batch, step)
                 actor.at("inside", step.index, recipe.trainer)

@@ -9,7 +9,7 @@ import elf
 from elf._data.schedule import BatchSchedule, Cursor
 
 SAMPLES = 50
-PLAN = {"batch_size": 8, "epochs": 3}  # seven steps an epoch, the last of two samples
+SCHEDULE = {"batch_size": 8, "epochs": 3}  # seven steps an epoch, the last of two samples
 STEPS = 21
 
 
@@ -34,10 +34,10 @@ def batches(length, **options):
         cursor = schedule.after(cursor)
 
 
-def plain(width=16, **plan):
+def plain(width=16, **schedule):
     model, optimizer, warm_up = build(width=width)
     data = dataset()
-    for indices in batches(SAMPLES, **PLAN | plan):
+    for indices in batches(SAMPLES, **SCHEDULE | schedule):
         x, y = data[indices]
         optimizer.zero_grad()
         F.mse_loss(model(x), y).backward()
@@ -46,11 +46,11 @@ def plain(width=16, **plan):
     return model.state_dict()
 
 
-def train(actor, plan=None, width=16, samples=SAMPLES, **trainer_options):
+def train(actor, schedule=None, width=16, samples=SAMPLES, **trainer_options):
     """Its script's places are "before", "inside" (after the backward pass), "committed" and "after"."""
     model, optimizer, warm_up = build(actor.device, width)
     with elf.Trainer(model, optimizer, state={"warm_up": warm_up}, **trainer_options) as trainer:
-        for step in trainer.steps(dataset(samples), **PLAN | (plan or {})):
+        for step in trainer.steps(dataset(samples), **SCHEDULE | (schedule or {})):
             actor.at("before", step.index, trainer)
             for x, y in step:
                 step.backward(F.mse_loss(model(x), y))
@@ -70,10 +70,10 @@ def assert_close(weights, expected):
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-8, check_device=False)
 
 
-def assert_finished(processes, **plan):
+def assert_finished(processes, **schedule):
     """All exited with 0 and hold the same bits, those of one plain process up to rounding; and one leads."""
     results = [process.result() for process in processes]
-    assert_close(results[0]["weights"], plain(**plan))
+    assert_close(results[0]["weights"], plain(**schedule))
     for result in results[1:]:
         torch.testing.assert_close(result["weights"], results[0]["weights"], rtol=0, atol=0)
     assert sum(result["leader"] for result in results) == 1

@@ -19,8 +19,8 @@ from elf._comm.group import Group
 from elf.testing import FaultPlan
 from support.harness import Trap, await_go, await_workers, freeze, kill, pause, prepared, wait_until
 from support.regression import (
-    PLAN,
     SAMPLES,
+    SCHEDULE,
     STEPS,
     assert_close,
     assert_finished,
@@ -103,7 +103,7 @@ def set_rate(optimizer, step):
 def train_with_a_rate_set_by_hand(actor):
     model, optimizer, _ = build(actor.device)
     with elf.Trainer(model, optimizer) as trainer:
-        for step in trainer.steps(dataset(), **PLAN):
+        for step in trainer.steps(dataset(), **SCHEDULE):
             began = step.index
             set_rate(optimizer, began)
             for x, y in step:
@@ -122,7 +122,7 @@ def test_an_evicted_worker_comes_back_inside_its_inner_loop_with_the_right_rate(
     a.signal(signal.SIGCONT)
 
     model, optimizer, _ = build()
-    for step, indices in enumerate(batches(SAMPLES, **PLAN)):
+    for step, indices in enumerate(batches(SAMPLES, **SCHEDULE)):
         set_rate(optimizer, step)
         x, y = dataset()[indices]
         optimizer.zero_grad()
@@ -297,14 +297,17 @@ def delay_and_stamp_keys(actor):
 
 def test_100_rebuilds_with_delays_and_a_controller_restart_read_no_stale_key(standing):
     controller, cluster = standing()
-    plan, faults = {"epochs": None, "max_steps": 100}, FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * 100)
+    schedule, faults = (
+        {"epochs": None, "max_steps": 100},
+        FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * 100),
+    )
     scripts = [{("after", 98): pause}, {}, {}]
-    workers = cluster.start(prepared, scripts, [delay_and_stamp_keys], train, plan=plan, faults=faults)
+    workers = cluster.start(prepared, scripts, [delay_and_stamp_keys], train, schedule=schedule, faults=faults)
     workers[0].wait_for("step", lambda told: told[0] == 40)
     controller.kill()
     controller.start()
     workers[0].resume()
-    assert_finished(workers, **plan)
+    assert_finished(workers, **schedule)
     assert len(cluster.events("recovery")) >= 100
     assert all(sizes(worker) == [3] and "a stale key" not in worker.output for worker in workers)
 

@@ -65,7 +65,7 @@ def test_a_finish_with_no_controller_ends_in_a_checkpoint_and_no_leader(standing
 
 def test_a_leave_with_no_controller_ends_in_a_checkpoint_at_its_timeout(standing, tmp_path):
     controller, cluster = standing()
-    options = {"checkpoint_dir": tmp_path / "saved", "leave_timeout": 0.5, "plan": {"epochs": None}}
+    options = {"checkpoint_dir": tmp_path / "saved", "leave_timeout": 0.5, "schedule": {"epochs": None}}
     (a,) = cluster.start(train, [{("after", 2): pause, ("inside", 6): pause}], **options)
     kill_the_controller_at("after", 2, controller, [a])
     a.reached("inside", 6)

@@ -59,9 +59,9 @@ def test_failed_steps_leak_nothing(any_cluster):
     steps = WARM_UP + rounds(any_cluster)
     faults = FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * steps)
     script = {("after", WARM_UP - 1): measure, ("after", steps - 1): measure}
-    plan = {"epochs": None, "max_steps": steps + 1}
+    schedule = {"epochs": None, "max_steps": steps + 1}
     # The gradients take 0.5 MB, so one copy kept from each round would show.
-    for worker in any_cluster.start(train, [script] * 2, plan=plan, width=10_000, faults=faults):
+    for worker in any_cluster.start(train, [script] * 2, schedule=schedule, width=10_000, faults=faults):
         assert_flat(worker)
     assert len(any_cluster.events("recovery")) == steps
 

@@ -8,7 +8,7 @@ from torch import nn
 import elf
 from support.regression import assert_finished, build, dataset
 
-PLAN = {"batch_size": 10, "epochs": 3}
+SCHEDULE = {"batch_size": 10, "epochs": 3}
 
 
 def train(actor, batch_norm=False):
@@ -16,7 +16,7 @@ def train(actor, batch_norm=False):
     if batch_norm:
         model[1].unused = nn.BatchNorm1d(1)
     with elf.Trainer(model, optimizer, state={"warm_up": warm_up}) as trainer:
-        for step in trainer.steps(dataset(), **PLAN):
+        for step in trainer.steps(dataset(), **SCHEDULE):
             for x, y in step:
                 time.sleep(0.015 * len(x) * trainer.rank)  # rank 1 is a slow machine
                 step.backward(F.mse_loss(model(x), y))
@@ -28,7 +28,7 @@ def train(actor, batch_norm=False):
 
 def test_a_slow_worker_gets_less_and_the_weights_are_the_same(cluster):
     fast, slow = cluster.start(train, [{}, {}])
-    assert_finished([fast, slow], **PLAN)
+    assert_finished([fast, slow], **SCHEDULE)
     assert slow.told("samples")[0] == 5 > slow.told("samples")[-1]
     assert "the members' speeds differ" in slow.output
 

@@ -14,7 +14,7 @@ import elf
 from elf._data.loader import Loader, Request
 from support.both_ways import disturbed
 from support.harness import DEADLINE, await_go, kill, pause, wait_until
-from support.regression import PLAN, SAMPLES, assert_finished, batches, build, dataset
+from support.regression import SAMPLES, SCHEDULE, assert_finished, batches, build, dataset
 
 
 class Traced(Dataset):
@@ -54,10 +54,10 @@ def is_running(pid):
         return False
 
 
-def train(actor, folder, plan=None, validation=None):
+def train(actor, folder, schedule=None, validation=None):
     model, optimizer, warm_up = build()
     with elf.Trainer(model, optimizer, state={"warm_up": warm_up}) as trainer:
-        for step in trainer.steps(Traced(folder / actor.name), **PLAN | {"num_workers": 2} | (plan or {})):
+        for step in trainer.steps(Traced(folder / actor.name), **SCHEDULE | {"num_workers": 2} | (schedule or {})):
             for x, y in step:
                 step.backward(F.mse_loss(model(x), y))
                 actor.at("inside", step.index, trainer)
@@ -82,10 +82,10 @@ def test_the_same_processes_serve_every_epoch_and_generation_and_end_with_their_
 
 
 def test_prefetching_crosses_an_epochs_end_and_follows_a_change_of_members(cluster, tmp_path):
-    plan = {"num_workers": 1, "prefetch_factor": 2}
-    a, _ = cluster.start(train, [{("after", 6): pause}, {("inside", 2): kill}], tmp_path, plan)
+    schedule = {"num_workers": 1, "prefetch_factor": 2}
+    a, _ = cluster.start(train, [{("after", 6): pause}, {("inside", 2): kill}], tmp_path, schedule)
     a.reached("after", 6)  # the first epoch's last step
-    steps = list(batches(SAMPLES, **PLAN))
+    steps = list(batches(SAMPLES, **SCHEDULE))
     ahead = steps[7] + steps[8]
     wait_until(lambda: [index for _, index in loads(tmp_path, a.name)][-len(ahead) :] == ahead, "two whole batches")
     a.resume()
@@ -113,11 +113,11 @@ def test_processes_forked_with_a_workers_sockets_do_not_hide_its_death(make_clus
 
 
 def test_four_processes_over_200_short_epochs(cluster, tmp_path):
-    plan = {"batch_size": 50, "epochs": 200}
+    schedule = {"batch_size": 50, "epochs": 200}
     scripts = [{}, {("inside", 100): kill}, {}]
-    a, b, c = cluster.start(train, scripts, tmp_path, plan | {"num_workers": 4}, validation=Traced)
+    a, b, c = cluster.start(train, scripts, tmp_path, schedule | {"num_workers": 4}, validation=Traced)
     a.wait_for("step", lambda step: step == (100, 2))
-    assert_finished([a, c], **plan)
+    assert_finished([a, c], **schedule)
     assert [(event.worker, event.cause) for event in cluster.events("failure")] == [(b.name, "disconnected")]
     assert len(processes(tmp_path, a.name)) == 4
 

@@ -201,9 +201,9 @@ def terminate_with_the_others(actor, trainer):
 
 @pytest.mark.parametrize("env", [EMBEDDED, {}], ids=["embedded", "standing"])
 def test_a_finished_job_goes_on_if_its_epochs_are_raised(cluster, folder, env):
-    first = cluster.spawn(train, plan={"epochs": 2}, env=env, checkpoint_dir=folder)
+    first = cluster.spawn(train, schedule={"epochs": 2}, env=env, checkpoint_dir=folder)
     assert_finished([first], epochs=2)
-    again = cluster.spawn(train, plan={"epochs": 2}, env=env, checkpoint_dir=folder)
+    again = cluster.spawn(train, schedule={"epochs": 2}, env=env, checkpoint_dir=folder)
     assert again.exit_code() == 0
     assert not again.told("step")
     raised = cluster.spawn(train, env=env, checkpoint_dir=folder)
@@ -266,7 +266,7 @@ def test_a_job_whose_folder_is_empty_when_it_must_resume_says_so(make_cluster, f
 def test_another_jobs_folder_is_refused_and_left_as_it_was(cluster, folder):
     run_until_killed(cluster, folder, step=6, every=5)
     before = files(folder)
-    error = cluster.spawn(train, plan={"seed": 1}, checkpoint_dir=folder).error()
+    error = cluster.spawn(train, schedule={"seed": 1}, checkpoint_dir=folder).error()
     assert isinstance(error, elf.Refused)
     assert "one job a folder" in str(error) and "seed is 1 here, but 0" in str(error)
     assert files(folder) == before

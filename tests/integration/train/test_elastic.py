@@ -69,7 +69,7 @@ def test_three_then_two_then_four_workers_with_a_last_batch_of_two(any_cluster):
     assert dict(a.told("step"))[13] == 4
 
 
-def test_a_join_during_warm_up_brings_the_schedule_and_the_optimizers_state(any_cluster):
+def test_a_join_during_warm_up_brings_the_scheduler_and_the_optimizers_state(any_cluster):
     (a,) = any_cluster.start(train, [{("after", 1): await_go}])
     a.reached("after", 1)
     b = any_cluster.spawn(train)
@@ -163,9 +163,9 @@ def test_joiners_that_differ_are_refused_and_the_job_is_undisturbed(cluster):
     a.reached("after", 2)
     for options, cause in [
         ({"width": 17}, "the parameter 0.bias is float64[17] here, but float64[16] in the job"),
-        ({"plan": {"batch_size": 4}}, "batch_size is 4 here, but 8"),
-        ({"plan": {"seed": 1}}, "seed is 1 here, but 0"),
-        ({"plan": {"epochs": 4}}, "epochs"),
+        ({"schedule": {"batch_size": 4}}, "batch_size is 4 here, but 8"),
+        ({"schedule": {"seed": 1}}, "seed is 1 here, but 0"),
+        ({"schedule": {"epochs": 4}}, "epochs"),
         ({"samples": 51}, "the dataset's length is 51 here, but 50"),
     ]:
         error = cluster.spawn(train, **options).error()

@@ -7,7 +7,7 @@ from torch import nn
 import elf
 from support.both_ways import assert_same
 from support.harness import kill
-from support.regression import PLAN, assert_close, build, dataset
+from support.regression import SCHEDULE, assert_close, build, dataset
 
 
 def measure(model, batch):
@@ -35,7 +35,7 @@ def evaluate(actor):
         actor.tell("totals", (totals, torch.rand((), device=actor.device)))
 
     with elf.Trainer(model, optimizer) as trainer:
-        for step in trainer.steps(dataset(), **PLAN):
+        for step in trainer.steps(dataset(), **SCHEDULE):
             for x, y in step:
                 step.backward(F.mse_loss(model(x), y))
             optimizer.step()

@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import elf
 from support.harness import pause
-from support.regression import PLAN, SAMPLES, assert_close, assert_finished, batches, build, dataset, plain
+from support.regression import SAMPLES, SCHEDULE, assert_close, assert_finished, batches, build, dataset, plain
 
 
 def wrap(actor, how):
@@ -117,10 +117,10 @@ def predictions_as_a_tensor(trainer, step, loss, optimizer):
     trainer.evaluate(dataset(9), lambda part: {"targets": part[1]}, micro_batch_size=8)
 
 
-def train(actor, at_step_2=correct, data=None, plan=None, **options):
+def train(actor, at_step_2=correct, data=None, schedule=None, **options):
     model, optimizer, warm_up = build()
     with elf.Trainer(model, optimizer, state={"warm_up": warm_up}, **options) as trainer:
-        for step in trainer.steps(data or dataset(), **PLAN | (plan or {})):
+        for step in trainer.steps(data or dataset(), **SCHEDULE | (schedule or {})):
             body = at_step_2 if step.index == 2 else correct
             body(trainer, step, lambda part: F.mse_loss(model(part[0]), part[1]), optimizer)
             if body is not skipped:
@@ -174,24 +174,24 @@ def unseeded_order(epoch, generator):
 
 
 def test_a_joiner_with_another_split_or_order_of_the_same_length_is_refused(cluster):
-    data, plan = Subset(dataset(), range(SAMPLES)), {"order": seeded_order}
-    (a,) = cluster.start(train, [{("after", 0): pause}], data=data, plan=plan)
+    data, schedule = Subset(dataset(), range(SAMPLES)), {"order": seeded_order}
+    (a,) = cluster.start(train, [{("after", 0): pause}], data=data, schedule=schedule)
     a.reached("after", 0)
     for joiner, cause in [
-        (cluster.spawn(train, data=Subset(dataset(60), range(10, 60)), plan=plan), "the Subset's indices"),
-        (cluster.spawn(train, data=data, plan={"order": unseeded_order}), "the first epoch's order"),
+        (cluster.spawn(train, data=Subset(dataset(60), range(10, 60)), schedule=schedule), "the Subset's indices"),
+        (cluster.spawn(train, data=data, schedule={"order": unseeded_order}), "the first epoch's order"),
     ]:
         assert isinstance(joiner.error(), elf.Refused)
         assert cause in str(joiner.error())
     a.resume()
-    assert_finished([a], **plan)
+    assert_finished([a], **schedule)
 
 
 def train_an_adapter(actor, base):
     model, optimizer, _ = build()
     nn.init.constant_(model[0].requires_grad_(False).bias, base)
     with elf.Trainer(model, optimizer, sync_frozen=False) as trainer:
-        next(trainer.steps(dataset(), **PLAN))
+        next(trainer.steps(dataset(), **SCHEDULE))
         actor.at("before", 0)
 
 
@@ -204,7 +204,7 @@ def test_a_joiner_whose_unsent_weights_differ_is_refused(cluster):
 
 # Errors in the user's own code
 
-BAD_STEP = list(batches(SAMPLES, **PLAN))[4]
+BAD_STEP = list(batches(SAMPLES, **SCHEDULE))[4]
 
 
 class Corrupt(TensorDataset):
@@ -242,7 +242,11 @@ def assert_checkpoint_before_the_bad_step(folder):
 
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_a_bad_sample_stops_the_job_with_a_checkpoint_and_the_steps_indices(cluster, tmp_path, num_workers):
-    options = {"data": Corrupt(*dataset().tensors), "plan": {"num_workers": num_workers}, "checkpoint_dir": tmp_path}
+    options = {
+        "data": Corrupt(*dataset().tensors),
+        "schedule": {"num_workers": num_workers},
+        "checkpoint_dir": tmp_path,
+    }
     *victims, last = cluster.start(train, [{}] * 4, **options)
     for victim in victims:
         assert isinstance(victim.error(), ValueError)

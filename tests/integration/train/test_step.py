@@ -7,13 +7,13 @@ import torch.nn.functional as F
 
 import elf
 from support.both_ways import assert_same, disturbed
-from support.regression import PLAN, SAMPLES, STEPS, batches, build, dataset
+from support.regression import SAMPLES, SCHEDULE, STEPS, batches, build, dataset
 
 
 def observe(actor, micro_batch_size):
     model, optimizer, _ = build(actor.device)
     with elf.Trainer(model, optimizer) as trainer:
-        for step in trainer.steps(range(SAMPLES), micro_batch_size=micro_batch_size, **PLAN):
+        for step in trainer.steps(range(SAMPLES), micro_batch_size=micro_batch_size, **SCHEDULE):
             for indices in step:
                 step.add(samples=len(indices), total=indices.sum(), halves=np.float32(len(indices) / 2))
                 step.add(samples=len(indices), histogram=F.one_hot(indices, SAMPLES).sum(0))
@@ -28,7 +28,7 @@ def observe(actor, micro_batch_size):
 def test_a_step_describes_the_whole_batch_and_dropped_attempts_do_not_count(cluster, micro_batch_size):
     survivor, joiner = disturbed(cluster, micro_batch_size, function=observe)
     assert survivor.result() == joiner.result()
-    expected = list(batches(SAMPLES, **PLAN))
+    expected = list(batches(SAMPLES, **SCHEDULE))
     assert len(survivor.told("seen")) == STEPS
     for index, epoch, ends_epoch, is_last, indices, totals in survivor.told("seen") + joiner.told("seen"):
         assert (epoch, ends_epoch, is_last, indices) == (index // 7, index % 7 == 6, index == 20, expected[index])

@@ -1,4 +1,4 @@
-"""The lazy shuffle, and the plan of steps that is made from it."""
+"""The lazy shuffle, and the schedule of steps that is made from it."""
 
 import collections
 import itertools
@@ -70,7 +70,7 @@ def test_each_epoch_has_each_sample_once(length, batch_size, shuffle):
     assert sorted(indices[:length]) == sorted(indices[length:]) == list(range(length))
 
 
-def test_the_options_of_a_plan():
+def test_the_options_of_a_schedule():
     assert list(batches(5, batch_size=2, epochs=2, shuffle=False, drop_last=True)) == [[0, 1], [2, 3]] * 2
     assert list(batches(3, batch_size=2, epochs=9, max_steps=3, shuffle=False)) == [[0, 1], [2], [0, 1]]
     repeats = batches(5, batch_size=2, epochs=2, order=lambda epoch, _: [4] + [epoch] * (epoch + 1))

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import elf
-from support.regression import PLAN, build, dataset
+from support.regression import SCHEDULE, build, dataset
 
 
 class Stream(IterableDataset):
@@ -57,10 +57,10 @@ def test_what_a_trainer_refuses(model, options, message):
 def test_what_steps_refuses(data, options, message):
     model, optimizer, _ = build()
     with pytest.raises(elf.UsageError, match=message), elf.Trainer(model, optimizer) as trainer:
-        trainer.steps(data, **PLAN | options)
+        trainer.steps(data, **SCHEDULE | options)
 
 
 def test_deterministic_needs_micro_batches():
     model, optimizer, _ = build()
     with pytest.raises(elf.UsageError, match="needs a micro_b"), elf.Trainer(model, optimizer, deterministic=True) as t:
-        t.steps(dataset(), **PLAN)
+        t.steps(dataset(), **SCHEDULE)
