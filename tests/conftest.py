@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.devices import DEVICES
+
 
 @pytest.fixture(autouse=True)
 def _clean_environment(monkeypatch):
@@ -34,14 +36,14 @@ def cluster(make_cluster):
     return make_cluster()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)], ids=["gloo", "nccl"])
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 
 
 @pytest.fixture
 def any_cluster(make_cluster, device):
-    """On gloo in `make test`, and on NCCL in `make test-gpu`."""
+    """On gloo in `make test`, and on NCCL in `make test-gpu`. See also `also_on_fake_nccl`."""
     return make_cluster(device=device)
 
 

@@ -36,6 +36,8 @@ import elf
 from elf._protocol.member import Outcome
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
+from support import fake_nccl
+from support.devices import FAKE_NCCL
 
 DEADLINE = 120
 
@@ -56,7 +58,9 @@ class Actor:
     """Runs a script, which maps (place, step) to an action `(actor, trainer or worker)`. Each action runs once."""
 
     def __init__(self, name, device, script, pipe):
-        self.name, self.device, self._script, self._pipe = name, torch.device(device), dict(script), pipe
+        self.name, self._script, self._pipe = name, dict(script), pipe
+        self.on_fake_nccl = device == FAKE_NCCL
+        self.device = torch.device("cpu" if self.on_fake_nccl else device)
 
     def at(self, place, step, member=None):
         if action := self._script.pop((place, step), None):
@@ -161,6 +165,8 @@ def _main(function, arguments, options, actor, environment, log):
     multiprocessing.set_start_method("fork", force=True)  # for DataLoader, as in a user's script
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
+    if actor.on_fake_nccl:
+        fake_nccl.install()
     try:
         actor.tell("result", function(actor, *arguments, **options))
     except BaseException as error:
