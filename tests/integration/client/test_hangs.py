@@ -17,6 +17,7 @@ from elf._comm.backends.nccl import Nccl
 from elf._comm.control_channel import ControlChannel
 from elf._comm.group import Group
 from elf.testing import FaultPlan
+from support.devices import also_on_fake_nccl
 from support.harness import Trap, await_go, await_workers, freeze, kill, pause, prepared, wait_until
 from support.regression import (
     SAMPLES,
@@ -52,6 +53,7 @@ def hang(actor, trainer):
 
 
 @pytest.mark.parametrize("place", ["inside", "committed"])
+@also_on_fake_nccl
 def test_a_frozen_member_is_evicted_within_the_lease_and_a_second(make_cluster, device, place):
     cluster = make_cluster(device=device, lease=LEASE)
     a, b, c = cluster.start(train, [{(place, 3): freeze_and_tell_when}, {}, {}])
@@ -115,6 +117,7 @@ def train_with_a_rate_set_by_hand(actor):
     return model.state_dict()
 
 
+@also_on_fake_nccl
 def test_an_evicted_worker_comes_back_inside_its_inner_loop_with_the_right_rate(make_cluster, device):
     cluster = make_cluster(device=device, lease=LEASE)
     a, b = cluster.start(train_with_a_rate_set_by_hand, [{("inside", 3): freeze}, {("after", 6): await_workers(2)}])
@@ -166,6 +169,7 @@ def start_a_join(cluster, first, second, joiner=(), prepare=(send_tensors_one_by
 
 
 @pytest.mark.parametrize("fault", [kill, freeze])
+@also_on_fake_nccl
 def test_the_sender_is_lost_in_a_transfer(make_cluster, device, fault):
     cluster = make_cluster(device=device, lease=LEASE)
     sender = {("before", 2): Trap(Group, "send", fault, skip=3), ("after", 2): await_go}
@@ -176,6 +180,7 @@ def test_the_sender_is_lost_in_a_transfer(make_cluster, device, fault):
 
 
 @pytest.mark.parametrize("fault", [kill, freeze])
+@also_on_fake_nccl
 def test_the_receiver_is_lost_in_a_transfer(make_cluster, device, fault):
     cluster = make_cluster(device=device, lease=LEASE)
     waits = {("after", 2): await_go}
@@ -214,6 +219,7 @@ MOMENTS = ["before the control channel", "with the others in the back end", "ins
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@also_on_fake_nccl
 def test_a_member_dies_while_the_next_group_is_built(any_cluster, moment):
     doomed = {("before", 2): trap_in_a_build(moment, any_cluster.device), ("after", 2): pause}
     a, b, c = start_a_join(any_cluster, {("after", 2): pause, ("after", 8): await_workers(2)}, doomed)
@@ -223,6 +229,7 @@ def test_a_member_dies_while_the_next_group_is_built(any_cluster, moment):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@also_on_fake_nccl
 def test_a_joiner_dies_while_its_group_is_built(any_cluster, moment):
     waits = {("after", 2): pause}
     a, b, c = start_a_join(any_cluster, waits, waits, [trap_in_a_build(moment, any_cluster.device)])
@@ -232,6 +239,7 @@ def test_a_joiner_dies_while_its_group_is_built(any_cluster, moment):
     assert_finished([a, b])
 
 
+@also_on_fake_nccl
 def test_a_member_dies_while_a_recovery_builds_its_group(any_cluster):
     trap = trap_in_a_build("with the others in the back end", any_cluster.device)
     a, _, _, d = any_cluster.start(train, [{}, {("inside", 3): kill}, {("before", 2): trap}, {}])
@@ -245,6 +253,7 @@ def kill_after_go(actor, trainer):
 
 
 @pytest.mark.parametrize("death", [{("after", 2): kill_after_go}, {("after", 2): await_go, ("committed", 3): kill}])
+@also_on_fake_nccl
 def test_a_member_dies_just_after_go(any_cluster, death):
     _, b, c = start_a_join(any_cluster, death, {("after", 2): await_go, ("after", 8): await_workers(2)})
     assert_finished([b, c])
@@ -297,10 +306,8 @@ def delay_and_stamp_keys(actor):
 
 def test_100_rebuilds_with_delays_and_a_controller_restart_read_no_stale_key(standing):
     controller, cluster = standing()
-    schedule, faults = (
-        {"epochs": None, "max_steps": 100},
-        FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * 100),
-    )
+    schedule = {"epochs": None, "max_steps": 100}
+    faults = FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * 100)
     scripts = [{("after", 98): pause}, {}, {}]
     workers = cluster.start(prepared, scripts, [delay_and_stamp_keys], train, schedule=schedule, faults=faults)
     workers[0].wait_for("step", lambda told: told[0] == 40)

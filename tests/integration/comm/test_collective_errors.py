@@ -9,6 +9,7 @@ import torch
 import elf
 from elf.testing import FaultPlan
 from support.batches import assert_same, member, next_batch
+from support.devices import also_on_fake_nccl
 from support.harness import kill
 
 
@@ -111,6 +112,7 @@ def differ(actor):
         return size, worker.world_size, worker.step
 
 
+@also_on_fake_nccl
 def test_calls_that_differ_lose_the_batch_with_the_difference_named(any_cluster):
     assert [worker.result() for worker in any_cluster.start(differ, [{}] * 3)] == [(3, 3, 13)] * 3
 
@@ -151,6 +153,7 @@ def lose_a_peer(actor):
         return worker.world_size
 
 
+@also_on_fake_nccl
 def test_a_member_that_dies_inside_a_collective(any_cluster):
     a, _, c = any_cluster.start(lose_a_peer, [{}, {("reducing", 0): kill}, {}])
     assert a.result() == c.result() == 2

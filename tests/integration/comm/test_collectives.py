@@ -20,6 +20,7 @@ import torch
 
 import elf
 from support.batches import as_numpy, assert_same, makers, member, next_batch
+from support.devices import FAKE_NCCL
 
 NEW_USERS, NEW_NETWORK = 0x10000000, 0x40000000  # unshare(2)
 
@@ -320,13 +321,21 @@ def assert_passed(workers, name):
     assert len({value for _, value in outcomes}) == 1, name
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7])
-def test_every_case(any_cluster, size):
-    workers = any_cluster.start(run_cases, [{}] * size, list(CASES))
+def assert_all_pass(cluster, size):
+    workers = cluster.start(run_cases, [{}] * size, list(CASES))
     for name in CASES:
         assert_passed(workers, name)
     assert [worker.result() for worker in workers] == [size] * size
-    assert not any_cluster.events("recovery")
+    assert not cluster.events("recovery")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_every_case(any_cluster, size):
+    assert_all_pass(any_cluster, size)
+
+
+def test_every_case_on_the_fake_nccl(make_cluster):
+    assert_all_pass(make_cluster(device=FAKE_NCCL), 3)
 
 
 def with_small_buffers(actor):

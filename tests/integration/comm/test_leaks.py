@@ -10,6 +10,7 @@ import torch
 import elf
 from elf._comm.group import Group
 from elf.testing import FaultPlan
+from support.devices import also_on_fake_nccl
 from support.harness import await_go, protocol_state, wait_until
 from support.regression import train
 
@@ -55,6 +56,7 @@ def assert_flat(process):
     assert all(after[name] - before[name] <= SLACK[name] for name in before), f"{before} {after}"
 
 
+@also_on_fake_nccl
 def test_failed_steps_leak_nothing(any_cluster):
     steps = WARM_UP + rounds(any_cluster)
     faults = FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * steps)

@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from support.devices import also_on_fake_nccl
 from support.regression import assert_finished, train
 
 
@@ -11,6 +12,7 @@ def flip_a_bit(actor, trainer):
     trainer._training.model[2].weight.detach().view(torch.int64)[0, 3] ^= 1
 
 
+@also_on_fake_nccl
 def test_drift_by_one_bit_is_named_and_repaired_from_the_oldest(any_cluster):
     workers = any_cluster.start(train, [{}, {}, {("after", 7): flip_a_bit}], drift_every=5)
     assert_finished(workers)

@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset, WeightedRandomSampler
 
 import elf
 from support.both_ways import SAMPLES, Recipe, assert_as_plain, assert_same, disturbed, elastic
+from support.devices import also_on_fake_nccl
 
 RECIPES = []
 
@@ -471,6 +472,7 @@ class NoisyFromLoaderProcesses(Noisy):
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
+@also_on_fake_nccl
 def test_random_numbers_and_with_deterministic_every_bit_are_the_same_whoever_came_and_went(any_cluster, deterministic):
     alone = any_cluster.spawn(elastic, Noisy, deterministic=deterministic, env={"ELF_CONTROLLER": ""})
     survivor, joiner = disturbed(any_cluster, NoisyFromLoaderProcesses, deterministic=deterministic)

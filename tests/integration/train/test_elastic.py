@@ -7,6 +7,7 @@ import pytest
 
 import elf
 from elf_proto import elf_pb2 as pb
+from support.devices import also_on_fake_nccl
 from support.harness import await_go, kill, leave, pause, terminate, wait_until
 from support.regression import STEPS, assert_close, assert_finished, plain, sizes, train
 
@@ -41,6 +42,7 @@ def test_a_script_with_no_controller_starts_its_own(cluster):
     assert_finished([cluster.spawn(train, env={"ELF_CONTROLLER": ""})])
 
 
+@also_on_fake_nccl
 def test_rank_0_is_killed_and_then_each_successor(any_cluster):
     workers = any_cluster.start(train, [{("inside", 2): kill}, {("inside", 5): kill}, {("before", 9): kill}, {}])
     assert_finished(workers[3:])
@@ -51,6 +53,7 @@ def test_rank_0_is_killed_and_then_each_successor(any_cluster):
 
 
 @pytest.mark.parametrize("place", ["inside", "committed"])
+@also_on_fake_nccl
 def test_a_kill_next_to_a_commit_neither_skips_nor_repeats_a_step(any_cluster, place):
     a, _, c = any_cluster.start(train, [{}, {(place, 4): kill}, {}])
     assert_finished([a, c])
@@ -58,6 +61,7 @@ def test_a_kill_next_to_a_commit_neither_skips_nor_repeats_a_step(any_cluster, p
     assert dict(a.told("step"))[4] == (2 if place == "inside" else 3)
 
 
+@also_on_fake_nccl
 def test_three_then_two_then_four_workers_with_a_last_batch_of_two(any_cluster):
     a, b, _ = any_cluster.start(train, [{("after", 5): await_go, ("after", 9): await_go}, {}, {("inside", 3): kill}])
     a.reached("after", 5)
@@ -83,6 +87,7 @@ def test_a_kill_during_the_last_step(any_cluster, place):
     assert_finished([b, c])
 
 
+@also_on_fake_nccl
 def test_sigterm_is_a_leave_that_drops_no_step(any_cluster):
     a, b, c = any_cluster.start(train, [{("after", 3): terminate}, {("after", 3): await_go}, {("after", 3): await_go}])
     assert_finished([b, c])

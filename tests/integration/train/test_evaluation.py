@@ -6,6 +6,7 @@ from torch import nn
 
 import elf
 from support.both_ways import assert_same
+from support.devices import also_on_fake_nccl
 from support.harness import kill
 from support.regression import SCHEDULE, assert_close, build, dataset
 
@@ -45,6 +46,7 @@ def evaluate(actor):
     return True
 
 
+@also_on_fake_nccl
 def test_an_evaluation_counts_each_sample_once_through_kills(any_cluster):
     scripts = [{("evaluating", 6): kill}, {}, {("evaluating", 20): kill}, {}]
     _, a, _, b = any_cluster.start(evaluate, scripts)

@@ -9,6 +9,7 @@ import torch
 
 import elf
 from support.batches import member, next_batch
+from support.devices import also_on_fake_nccl
 from support.harness import DEADLINE, await_go, freeze, is_evicted, kill, leave, pause, wait_until
 
 
@@ -78,6 +79,7 @@ def test_a_second_worker_joins_as_a_thread_and_leaves(cluster):
     assert not cluster.events("recovery")
 
 
+@also_on_fake_nccl
 def test_a_second_worker_joins_as_a_process_and_leaves(any_cluster):
     a = any_cluster.spawn(first, False, script={("alone", 0): await_go})
     a.reached("alone", 0)
@@ -119,6 +121,7 @@ def assert_each_shard_once(workers, count=None):
 
 
 @pytest.mark.parametrize("shards_per_batch", [None, 2, 5])
+@also_on_fake_nccl
 def test_shards_and_checkpoints_through_kills_and_a_join(any_cluster, shards_per_batch):
     hold = {("committed", 4): await_go}
     scripts = [{("inside", 2): kill}, hold | {("committed", 8): kill}, hold]
@@ -270,6 +273,7 @@ def run_in_order(actor):
         return [future.exception(0) for future in futures]
 
 
+@also_on_fake_nccl
 def test_asynchronous_operations_run_in_order_and_call_done_on_failure_too(any_cluster):
     a, b = any_cluster.start(run_in_order, [{}, {("late", 0): pause}])
     a.wait_for("started")
