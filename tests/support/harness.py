@@ -68,6 +68,10 @@ class Actor:
             return action(self, member)
         return None
 
+    def is_resumed(self):
+        """Whether the test has called `Process.resume`, and no `pause` has used that up."""
+        return self._pipe.poll()
+
     def tell(self, kind, value=None):
         buffer = io.BytesIO()
         torch.save((kind, value), buffer)
@@ -296,6 +300,9 @@ class Cluster:
     def events(self, *kinds):
         events = self.call("ListEvents", pb.ListEventsRequest()).events
         return [event for event in events if not kinds or event.kind in kinds]
+
+    def failures(self):
+        return [(event.worker, event.cause) for event in self.events("failure")]
 
     def close(self):
         for process in self.processes:
