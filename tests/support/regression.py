@@ -84,3 +84,7 @@ def sizes(process):
     """The successive world sizes that it trained at."""
     seen = [size for _, size in process.told("step")]
     return [size for place, size in enumerate(seen) if not place or size != seen[place - 1]]
+
+
+def saved_steps(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("step-*.pt"))

@@ -1,5 +1,8 @@
 """Members that freeze, dawdle, or die in the middle of elf's own work."""
 
+import functools
+import itertools
+import math
 import os
 import random
 import signal
@@ -18,7 +21,7 @@ from elf._comm.control_channel import ControlChannel
 from elf._comm.group import Group
 from elf.testing import FaultPlan
 from support.devices import also_on_fake_nccl
-from support.harness import Trap, await_go, await_workers, freeze, kill, pause, prepared, wait_until
+from support.harness import Trap, await_go, await_workers, freeze, kill, pause, prepared, protocol_state, wait_until
 from support.regression import (
     SAMPLES,
     SCHEDULE,
@@ -34,10 +37,6 @@ from support.regression import (
 )
 
 LEASE = 2
-
-
-def failures(cluster):
-    return [(event.worker, event.cause) for event in cluster.events("failure")]
 
 
 def freeze_and_tell_when(actor, trainer):
@@ -58,7 +57,7 @@ def test_a_frozen_member_is_evicted_within_the_lease_and_a_second(make_cluster, 
     cluster = make_cluster(device=device, lease=LEASE)
     a, b, c = cluster.start(train, [{(place, 3): freeze_and_tell_when}, {}, {}])
     assert_finished([b, c])
-    assert failures(cluster) == [(a.name, "lease_expired")]
+    assert cluster.failures() == [(a.name, "lease_expired")]
     assert cluster.events("recovery")[0].time - a.wait_for("frozen") < LEASE + 1
     a.signal(signal.SIGCONT)
     assert a.exit_code() == 0
@@ -73,7 +72,7 @@ def test_members_that_all_freeze_at_once_keep_their_job(make_cluster):
     for worker in workers:
         worker.signal(signal.SIGCONT)
     assert_finished(workers)
-    assert not failures(cluster)
+    assert not cluster.failures()
 
 
 def dawdle(actor, trainer):
@@ -93,7 +92,7 @@ def test_a_member_slower_than_the_step_timeout_is_left_out_and_comes_back(cluste
     b.reached("after", 6)
     a.resume()
     assert_finished([a, b, c])
-    assert failures(cluster) == [(a.name, "stalled")]
+    assert cluster.failures() == [(a.name, "stalled")]
     assert sizes(b) == [3, 2, 3]
 
 
@@ -188,7 +187,7 @@ def test_the_receiver_is_lost_in_a_transfer(make_cluster, device, fault):
     assert_finished([a, b])
     c.reached("trap", "receive")
     assert sizes(a) == [2]
-    assert [worker for worker, _ in failures(cluster)] == [c.name]
+    assert [worker for worker, _ in cluster.failures()] == [c.name]
 
 
 def test_half_a_transfer_is_never_taken_for_the_jobs_state(make_cluster):
@@ -328,3 +327,46 @@ def test_a_member_that_keeps_breaking_its_group_is_left_out(cluster):
     event = cluster.events("failure")[0]
     assert (event.worker, event.cause) == (b.name, "breaks_group")
     assert "a scripted failure" in event.reason
+
+
+# Joins that come to nothing
+
+
+def lose_transfers(actor, count):
+    receive, lost = Group.receive, itertools.count()
+
+    def failing(group, tensors, peer):
+        if next(lost) < count:
+            group.fail("the transfer failed")
+        receive(group, tensors, peer)
+
+    Group.receive = failing
+
+
+def await_the_joiner(actor, trainer):
+    """While it is alone, it trains no further than a join needs, until the test resumes it."""
+    wait_until(lambda: trainer.world_size > 1 or protocol_state(trainer).go or actor.is_resumed(), "the joiner")
+
+
+def start_failing_joins(cluster, count, **options):
+    script = {("after", step): await_the_joiner for step in range(2, 41)}
+    holder = cluster.spawn(train, script=script, schedule={"epochs": 6})
+    holder.reached("after", 2)
+    prepare = [functools.partial(lose_transfers, count=count)]
+    return holder, cluster.spawn(prepared, prepare, train, schedule={"epochs": 6}, **options)
+
+
+def test_a_joiner_that_never_gets_the_state_gives_up_at_its_tenth_eviction(cluster):
+    holder, joiner = start_failing_joins(cluster, math.inf)
+    assert isinstance(joiner.error(), elf.Refused)
+    assert "evicted 10 times before it had the state" in str(joiner.error())
+    holder.resume()
+    assert_finished([holder], epochs=6)
+    assert len(cluster.events("recovery")) == 10
+
+
+def test_an_eviction_of_a_member_that_had_the_state_does_not_count_towards_those_ten(cluster):
+    breaks = FaultPlan().on("allreduce", rank=1, outcomes=[True] + [False] * 10)
+    holder, joiner = start_failing_joins(cluster, 9, faults=breaks)
+    assert_finished([holder, joiner], epochs=6)
+    assert joiner.output.count("evicted, and joining again") == 10

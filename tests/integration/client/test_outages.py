@@ -107,6 +107,17 @@ def test_after_a_lost_file_the_workers_go_on_from_their_memory(standing, place):
     assert list(range(STEPS)) in map(steps_of, workers)
 
 
+def test_a_worker_that_was_waiting_for_others_builds_its_group_under_the_new_controller(standing):
+    controller, cluster = standing()
+    first = cluster.spawn(train, initial_workers=2)
+    wait_until(lambda: first.name in cluster.workers())
+    lose_the_file(controller)
+    wait_until(lambda: first.name in cluster.workers())
+    assert_finished([first, cluster.spawn(train, initial_workers=2)])
+    assert sizes(first) == [2]
+    assert not cluster.events("failure", "recovery")
+
+
 def test_after_a_lost_file_the_jobs_own_workers_overrule_one_that_began_anew(standing):
     controller, cluster = standing()
     (old,) = cluster.start(train, [{("after", 9): await_eviction, ("after", 12): await_workers(2)}])

@@ -2,16 +2,24 @@
 
 import gc
 import os
+import queue
 import threading
+import time
+import weakref
 from pathlib import Path
 
+import pytest
 import torch
+import torch.distributed as dist
 
 import elf
-from elf._comm.group import Group
+from elf._base.settings import resolve
+from elf._comm.backends.gloo import Gloo
+from elf._comm.group import Group, GroupCallbacks
 from elf.testing import FaultPlan
+from elf_proto import elf_pb2 as pb
 from support.devices import also_on_fake_nccl
-from support.harness import await_go, protocol_state, wait_until
+from support.harness import DEADLINE, await_go, protocol_state, wait_until
 from support.regression import train
 
 WARM_UP = 10
@@ -108,3 +116,24 @@ def test_joins_and_leaves_leak_nothing_on_either_side(any_cluster):
     host.wait_for("step")
     assert_flat(any_cluster.spawn(visit, visits))
     assert_flat(host)
+
+
+def abandon_work(actor, call, step_timeout):
+    """Two groups, of which one starts work that the other never joins. Returns how long that work lives on."""
+    Gloo.abort = lambda backend: None  # as when it has lost a send, and closing the connections does not end that
+    store, built, settings = dist.HashStore(), queue.SimpleQueue(), resolve(step_timeout=step_timeout)
+    callbacks = GroupCallbacks(lambda group, failure: built.put(failure), lambda group, failure: None)
+    groups = [Group(pb.Seat(generation=1, rank=rank, size=2), settings, None, callbacks) for rank in range(2)]
+    for group in groups:
+        group.start(store, "127.0.0.1", DEADLINE)
+    assert [built.get(timeout=DEADLINE) for _ in groups] == [None, None]
+    began, backend = time.monotonic(), weakref.ref(groups[0]._backend)
+    with pytest.raises(elf.CollectiveError, match="did not answer in time"):
+        groups[0].allreduce(torch.ones(1)) if call == "allreduce" else groups[0].send([torch.ones(1)], 1)
+    wait_until(lambda: groups[0].freed() and backend() is None, "the group to be freed", DEADLINE / 4)
+    return time.monotonic() - began
+
+
+@pytest.mark.parametrize("call", ["allreduce", "send"])
+def test_a_gloo_group_whose_abort_ends_nothing_is_freed_after_twice_the_step_timeout(cluster, call):
+    assert cluster.spawn(abandon_work, call, step_timeout=0.5).result() >= 1

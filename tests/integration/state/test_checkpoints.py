@@ -22,7 +22,7 @@ from support.harness import (
     terminate,
     wait_until,
 )
-from support.regression import STEPS, assert_close, assert_finished, plain, train
+from support.regression import STEPS, assert_close, assert_finished, plain, saved_steps, train
 
 FORMAT_1 = Path(__file__).parents[2] / "data" / "checkpoints-1"
 EMBEDDED = {"ELF_CONTROLLER": ""}
@@ -36,10 +36,6 @@ def folder(tmp_path):
 
 def files(folder):
     return sorted(folder.glob("step-*.pt"))
-
-
-def saved_steps(folder):
-    return [int(path.name.split("-")[1]) for path in files(folder)]
 
 
 def first_step(process):

@@ -104,6 +104,20 @@ def test_sigint_is_a_leave_that_ends_in_keyboard_interrupt(cluster):
     assert isinstance(b.error(), KeyboardInterrupt)
 
 
+def interrupt_a_leave_twice(actor, trainer):
+    signal.raise_signal(signal.SIGTERM)
+    for count in (1, 2):
+        signal.raise_signal(signal.SIGINT)
+        actor.tell("outlived", count)
+
+
+def test_a_second_ctrl_c_cuts_short_a_leave_that_sigterm_began(cluster):
+    a, b = cluster.start(train, [{}, {("inside", 3): interrupt_a_leave_twice}])
+    assert isinstance(b.error(), KeyboardInterrupt)
+    assert b.told("outlived") == [1]
+    assert_finished([a])
+
+
 def test_a_removed_worker_exits_with_75(cluster):
     a, b = cluster.start(train, [{}, {("after", 3): await_go}])
     b.reached("after", 3)

@@ -3,12 +3,15 @@
 import random
 import shutil
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 import elf
 from elf._base import codec
+from elf._state.checkpoints import Checkpointer
+from support.regression import saved_steps
 
 FORMAT_1 = Path(__file__).parents[2] / "data" / "checkpoints-1"
 
@@ -63,3 +66,15 @@ def test_loading_runs_no_code(folder):
     with pytest.raises(elf.CheckpointError, match="damaged"):
         elf.load_checkpoint(folder)
     assert not (folder / "ran").exists()
+
+
+def test_the_writer_outlives_an_unexpected_error(folder):
+    log, state = Mock(), codec.encode({"weights": torch.ones(2)})
+    checkpointer = Checkpointer(folder, log, on_published=Mock())
+    with patch("torch.save", side_effect=MemoryError("no memory is left")):
+        checkpointer.write_in_background(1, "run", state)
+        checkpointer.wait()
+    checkpointer.write_in_background(2, "run", state)
+    checkpointer.wait()
+    assert saved_steps(folder) == [2]
+    log.error.assert_called_once_with("checkpoint failed, and training goes on", reason="no memory is left")
