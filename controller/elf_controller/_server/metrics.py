@@ -40,7 +40,16 @@ _COUNTERS = {
     "failure": (
         "elf_failures",
         "Workers that were lost.",
-        ["disconnected", "lease_expired", "exception", "stalled", "breaks_group", "gpu", "no_state"],
+        [
+            "disconnected",
+            "lease_expired",
+            "exception",
+            "stalled",
+            "breaks_group",
+            "gpu",
+            "no_state",
+            "unknown_generation",
+        ],
     ),
     "refusal": ("elf_refusals", "Workers that were not let in.", ["mismatch", "unreachable"]),
 }
