@@ -111,7 +111,6 @@ def test_no_checkpoint_is_written_from_a_gpu_that_has_just_failed(driver, contro
     assert saved_steps(tmp_path) == [2]
 
 
-@pytest.mark.xfail(strict=True, reason="the final checkpoint is written with no check of the GPU")
 def test_no_final_checkpoint_is_written_from_a_gpu_that_has_just_failed(driver, controller, tmp_path):
     with pytest.raises(elf.ElfError, match="Xid 48"):
         train_into_trouble(controller, lambda: driver.xids.append(48), checkpoint_dir=tmp_path)

@@ -17,7 +17,7 @@ from support.batches import member
 from support.devices import FAKE_NCCL
 from support.fake_nccl import ProcessGroupNCCL, Work
 from support.harness import DEADLINE, Trap, await_go, kill, pause, prepared, wait_until
-from support.regression import STEPS, assert_close, assert_finished, plain, sizes, train
+from support.regression import STEPS, assert_close, assert_finished, plain, saved_steps, sizes, train
 
 STEP_TIMEOUT = 3
 
@@ -204,7 +204,6 @@ def spoil_the_transfer(actor, trainer):
     Trap(Nccl, "poll_transfer", spoil_and_die)(actor, trainer)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a joiner trusts what it receives before any ballot")
 @pytest.mark.parametrize("sends", [0, 1], ids=["the skeleton", "the tensors"])
 def test_state_that_the_senders_abort_has_spoiled_is_not_taken_for_the_jobs(make_cluster, tmp_path, sends):
     cluster = make_cluster(device=FAKE_NCCL, lease=2)
@@ -215,6 +214,19 @@ def test_state_that_the_senders_abort_has_spoiled_is_not_taken_for_the_jobs(make
     joiner = cluster.spawn(train, **options)
     assert_finished([joiner])
     assert "resumed from a checkpoint" in joiner.output
+
+
+def drift(actor, trainer):
+    with torch.no_grad():
+        trainer._training.parameters[0].add_(1)
+
+
+def test_a_repair_that_the_senders_abort_has_spoiled_is_not_trained_on(make_cluster, tmp_path):
+    cluster = make_cluster(device=FAKE_NCCL, lease=2)
+    scripts = [{("after", 3): Trap(Group, "send", spoil_the_transfer, skip=1)}, {("after", 3): drift}]
+    _, drifted = cluster.start(train, scripts, drift_every=4, checkpoint_dir=tmp_path)
+    assert "a failed repair" in str(drifted.error())
+    assert not saved_steps(tmp_path)
 
 
 # Slow aborts

@@ -1,5 +1,6 @@
 """Moves whole values between members, a chunk at a time, so that no second copy of them is ever needed."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -11,6 +12,7 @@ from elf._base import codec
 from elf._base.codec import Encoded
 from elf._base.tensors import as_bytes
 from elf._comm.group import Group
+from elf_proto import elf_pb2 as pb
 
 _SMALL_BYTES = 1 << 20  # tensors under this size are packed together; the rest go straight from where they are
 _PACK_BYTES = 8 << 20
@@ -61,6 +63,10 @@ def send_value(
     skeleton = torch.empty(int(sizes[sender]), dtype=torch.uint8, device=group.device)
     group.receive([skeleton], sender)
     text = skeleton.cpu().numpy().tobytes()
+    try:
+        json.loads(text)
+    except ValueError:
+        group.fail(f"rank {sender} aborted a transfer of state", pb.Failure.PEER)
     tensors = codec.allocate(text, group.device, reuse())
     _stream(tensors, group.device, partial(group.receive, peer=sender), sending=False)
     return Encoded(text, tensors)

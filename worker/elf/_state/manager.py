@@ -1,7 +1,7 @@
 """The owner of the job's state on this worker: it moves that on at each commit, sends it, saves it and resumes it."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -27,7 +27,7 @@ class _Condition(Enum):
     FRESH = auto()  # the script's own weights, which the job has not taken for its own
     CURRENT = auto()  # exactly the job's state at the source's position
     UPDATING = auto()  # a step is committed, and the user's code for it has not ended
-    PARTIAL = auto()  # a transfer or a checkpoint is being written over it, or has failed halfway
+    PARTIAL = auto()  # a transfer or a checkpoint is being written over it, or has failed
 
 
 class StateManager:
@@ -82,6 +82,7 @@ class StateManager:
             if found := difference(self.description, codec.decode(saved)["description"], "the checkpoint"):
                 raise Refused(f"the checkpoint in {checkpointer.folder} is another job's (one job a folder): {found}")
             self._restore(codec.fill(saved, self.training.device, self._overwrite()))
+            self._condition = _Condition.CURRENT
             self._log.info("resumed from a checkpoint", step=source.step, folder=str(checkpointer.folder))
         elif self._condition is _Condition.PARTIAL:
             raise JobFailed(
@@ -93,10 +94,16 @@ class StateManager:
             return None
         return Position(source.step, source.samples)
 
-    def transfer(self, group: Group, senders: Mapping[int, int]) -> None:
-        """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
+    def transfer(self, group: Group, senders: Mapping[int, int], all_agree: Callable[[], object]) -> None:
+        """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched.
+
+        A sender's abort can end a receive normally, with wrong data. So it counts only once `all_agree()` has heard
+        from every member afterwards.
+        """
         if received := send_value(group, senders, self._capture, self._overwrite):
             self._restore(codec.decode(received))
+        if all_agree() and received:
+            self._condition = _Condition.CURRENT
 
     def _overwrite(self) -> Mapping[str, torch.Tensor]:
         """The tensors that are about to be written into."""
@@ -108,7 +115,6 @@ class StateManager:
         self._source.load_state_dict(values)
         self.run_id, self.sample_weight = values["run_id"], values["sample_weight"]
         self.times_restored += 1
-        self._condition = _Condition.CURRENT
 
     # Saving it
 

@@ -88,7 +88,8 @@ class Ending:
     def save_if_possible(self, *, final: bool = False) -> None:
         try:
             self._context.drop()
-            self._state.ensure_saved()
+            if self._participant.check_gpu():
+                self._state.ensure_saved()
         except (CheckpointError, RuntimeError) as error:  # the latter from a GPU that has failed
             self._log.error("the final checkpoint failed" if final else "checkpoint failed", reason=str(error))
 

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from structlog.typing import FilteringBoundLogger
 
@@ -44,8 +45,7 @@ class Rounds:
                 state.confirm()
             with until_lost():
                 if round_.has_joiners:
-                    state.transfer(group, group.state_senders)
-                    participant.commit(round_)
+                    state.transfer(group, group.state_senders, partial(participant.commit, round_))
                 elif not self._source.exhausted:
                     self._barrier(group)
                     return round_
