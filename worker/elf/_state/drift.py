@@ -27,4 +27,4 @@ def repair(group: Group, state: StateManager, log: FilteringBoundLogger) -> None
         tensors = [name for name, a, b in zip(own, fingerprints, reference, strict=False) if a != b]
         where = {"drifted": worker, "tensors": ", ".join(tensors[:_TENSORS_SHOWN]), "count": len(tensors)}
         log.warning("weights have drifted, and are being repaired", **where, source=oldest)
-    state.transfer(group, drifted, lambda: group.exchange("the end of a repair"))
+    state.transfer(group, drifted)

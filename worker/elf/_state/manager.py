@@ -1,7 +1,7 @@
 """The owner of the job's state on this worker: it moves that on at each commit, sends it, saves it and resumes it."""
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -94,16 +94,18 @@ class StateManager:
             return None
         return Position(source.step, source.samples)
 
-    def transfer(self, group: Group, senders: Mapping[int, int], all_agree: Callable[[], object]) -> None:
+    def transfer(self, group: Group, senders: Mapping[int, int]) -> None:
         """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched.
 
-        A sender's abort can end a receive normally, with wrong data. So it counts only once `all_agree()` has heard
-        from every member afterwards.
+        A sender's abort can end a receive normally, with wrong data. So what was received counts only after the next
+        ballot: a step's `commit`, or `accept_transfer`.
         """
         if received := send_value(group, senders, self._capture, self._overwrite):
             self._restore(codec.decode(received))
-        if all_agree() and received:
-            self._condition = _Condition.CURRENT
+
+    def accept_transfer(self) -> None:
+        """The ballot that followed it has succeeded."""
+        self._condition = _Condition.CURRENT
 
     def _overwrite(self) -> Mapping[str, torch.Tensor]:
         """The tensors that are about to be written into."""

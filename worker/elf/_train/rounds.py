@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from structlog.typing import FilteringBoundLogger
 
@@ -45,7 +44,9 @@ class Rounds:
                 state.confirm()
             with until_lost():
                 if round_.has_joiners:
-                    state.transfer(group, group.state_senders, partial(participant.commit, round_))
+                    state.transfer(group, group.state_senders)
+                    if participant.commit(round_):
+                        state.accept_transfer()
                 elif not self._source.exhausted:
                     self._barrier(group)
                     return round_
