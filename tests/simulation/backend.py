@@ -39,6 +39,7 @@ class Communicator:
 
 class Backend:
     timeout = timedelta(days=1)
+    abort_spoils_data = True
 
     def __init__(self, store, rank, size, _host, _settings):
         process = self._process = current_process()

@@ -6,7 +6,8 @@ import torch
 
 import elf
 from elf._comm.group import Group
-from support.harness import Trap, pause, prepared
+from support.devices import also_on_fake_nccl
+from support.harness import Trap, kill, pause, prepared
 from support.regression import assert_finished, train
 
 
@@ -41,3 +42,10 @@ def test_a_member_does_not_go_on_from_half_a_repair(any_cluster):
     kill_the_sender(sender, drifted)
     assert "a failed repair has overwritten" in str(drifted.error())
     assert_finished([sound])
+
+
+@also_on_fake_nccl
+def test_a_repaired_member_goes_on_when_its_sender_dies_later_in_that_step(any_cluster):
+    scripts = [{("inside", 10): kill}, {("after", 9): flip_a_bit}]
+    _, repaired = any_cluster.start(train, scripts, drift_every=5)
+    assert_finished([repaired])

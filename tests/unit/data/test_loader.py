@@ -61,6 +61,13 @@ def test_nested_batches_move_to_the_device_and_keep_their_types():
     assert batch["pair"].left is one
 
 
+def test_a_size_and_an_ordered_dicts_attributes_survive_the_move():
+    batch = collections.OrderedDict(x=torch.ones(1), size=torch.Size([2, 3]))
+    batch.origin = "a"
+    moved = to_another_device(batch)
+    assert (moved["x"].is_meta, moved["size"].numel(), moved.origin) == (True, 6, "a")
+
+
 class Tokens(list):
     pass
 

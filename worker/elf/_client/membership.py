@@ -195,7 +195,8 @@ class Membership:
 
     def _has_given_up(self) -> bool:
         """A leaver with no rank waits a little to be released: one may be on its way, and the others count on that."""
-        return not self.member.assignment.generation and time.monotonic() > self._leaving_since + _FAREWELL_SECONDS
+        patience = 0 if self._stream.never_got_through else _FAREWELL_SECONDS
+        return not self.member.assignment.generation and time.monotonic() > self._leaving_since + patience
 
     def _sync(self) -> None:
         """Makes the groups match the member, and tells the training thread and the controller."""

@@ -33,12 +33,16 @@ class ControllerStream:
         self.error = ControllerError(f"no controller answers at {client.address}")
         self.rejected = False  # for good, and `error` says why
         self._client, self._hello, self._callbacks = client, hello, callbacks
-        self._answered = False
+        self._answered = self._failed = False
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # true for a report, false for the call's end
         self._call: Any = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="elf-stream", daemon=True)
         self._thread.start()
+
+    @property
+    def never_got_through(self) -> bool:
+        return self._failed and not self._answered
 
     def report_now(self) -> None:
         """Safe in a signal handler."""
@@ -56,7 +60,7 @@ class ControllerStream:
             try:
                 self._attend(wakeups)
             except grpc.RpcError as error:
-                self.error = self._client.explain(error)
+                self.error, self._failed = self._client.explain(error), True
                 self.rejected = not self._answered and error.code() not in _TRANSIENT
             wakeups.put(False)
             self.down_since = self.down_since or time.monotonic()

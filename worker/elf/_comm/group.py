@@ -24,6 +24,8 @@ from elf_proto import elf_pb2 as pb
 from elf_proto._errors import CollectiveError, ElfError
 
 BUILD_SECONDS = 120.0
+# Of what members say to each other. A job may mix releases, so each group speaks the lowest among its members.
+VERSION = 2
 
 _ABORT_SECONDS = 10.0
 _SCRIPTED = "a scripted failure"
@@ -49,6 +51,7 @@ class Group:
         self.name, self.device = settings.name, settings.device
         self.created = time.monotonic()
         self.ready = False
+        self.version = VERSION
         self.error: str | None = None
         self.waiting = False  # for its peers
         self._settings, self._faults, self._callbacks = settings, faults, callbacks
@@ -101,7 +104,8 @@ class Group:
 
     def _build(self, store: Store, host: str, patience: float) -> None:
         self._channel.connect(store, host, patience)
-        self._channel.allgather(b"")  # the back end's build cannot be interrupted, so enter it only with all present
+        # The back end's build cannot be interrupted, so enter it only with all present.
+        self.version = min(int(version or 1) for version in self._channel.allgather(b"%d" % VERSION))
         self._backend = build_backend(store, self.rank, self.size, host, self._settings)
 
     # Failures
@@ -221,6 +225,11 @@ class Group:
 
     def receive(self, tensors: Sequence[torch.Tensor], peer: int) -> None:
         self._transfer("recv", tensors, peer)
+
+    def confirm_receives(self) -> None:
+        """Every member calls this. A sender's abort can end a receive normally, with wrong data, so hear from it."""
+        if self.version > 1 and self._backend and self._backend.abort_spoils_data:
+            self.exchange("the end of a transfer")
 
     def _transfer(self, direction: str, tensors: Sequence[torch.Tensor], peer: int) -> None:
         """On a thread, because in both back ends this can block until an abort works."""

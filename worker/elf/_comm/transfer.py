@@ -58,9 +58,14 @@ def send_value(
         for receiver in mine:
             group.send([skeleton], receiver)
             _stream(encoded.tensors, group.device, partial(group.send, peer=receiver), sending=True)
-    if (sender := senders.get(group.rank)) is None:
-        return None
-    skeleton = torch.empty(int(sizes[sender]), dtype=torch.uint8, device=group.device)
+    sender = senders.get(group.rank)
+    received = None if sender is None else _receive(group, sender, int(sizes[sender]), reuse)
+    group.confirm_receives()
+    return received
+
+
+def _receive(group: Group, sender: int, size: int, reuse: Callable[[], Mapping[str, torch.Tensor]]) -> Encoded:
+    skeleton = torch.empty(size, dtype=torch.uint8, device=group.device)
     group.receive([skeleton], sender)
     text = skeleton.cpu().numpy().tobytes()
     try:

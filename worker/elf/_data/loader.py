@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any, NamedTuple
 
@@ -144,7 +144,12 @@ def _unchanged(part: Any) -> Any:
 
 
 def _to_device(part: Any, device: torch.device) -> Any:
-    return tree_map(functools.partial(_move_leaf, device=device), part, is_leaf=_moves_itself)
+    return tree_map(functools.partial(_move_leaf, device=device), part, is_leaf=_is_leaf)
+
+
+def _is_leaf(value: Any) -> bool:
+    # pytree would make a tuple of a Size, and drop an OrderedDict's attributes.
+    return _moves_itself(value) or isinstance(value, torch.Size | OrderedDict)
 
 
 def _moves_itself(value: Any) -> bool:

@@ -82,7 +82,6 @@ class StateManager:
             if found := difference(self.description, codec.decode(saved)["description"], "the checkpoint"):
                 raise Refused(f"the checkpoint in {checkpointer.folder} is another job's (one job a folder): {found}")
             self._restore(codec.fill(saved, self.training.device, self._overwrite()))
-            self._condition = _Condition.CURRENT
             self._log.info("resumed from a checkpoint", step=source.step, folder=str(checkpointer.folder))
         elif self._condition is _Condition.PARTIAL:
             raise JobFailed(
@@ -95,17 +94,9 @@ class StateManager:
         return Position(source.step, source.samples)
 
     def transfer(self, group: Group, senders: Mapping[int, int]) -> None:
-        """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched.
-
-        A sender's abort can end a receive normally, with wrong data. So what was received counts only after the next
-        ballot: a step's `commit`, or `accept_transfer`.
-        """
+        """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
         if received := send_value(group, senders, self._capture, self._overwrite):
             self._restore(codec.decode(received))
-
-    def accept_transfer(self) -> None:
-        """The ballot that followed it has succeeded."""
-        self._condition = _Condition.CURRENT
 
     def _overwrite(self) -> Mapping[str, torch.Tensor]:
         """The tensors that are about to be written into."""
@@ -117,6 +108,7 @@ class StateManager:
         self._source.load_state_dict(values)
         self.run_id, self.sample_weight = values["run_id"], values["sample_weight"]
         self.times_restored += 1
+        self._condition = _Condition.CURRENT
 
     # Saving it
 

@@ -45,8 +45,7 @@ class Rounds:
             with until_lost():
                 if round_.has_joiners:
                     state.transfer(group, group.state_senders)
-                    if participant.commit(round_):
-                        state.accept_transfer()
+                    participant.commit(round_)
                 elif not self._source.exhausted:
                     self._barrier(group)
                     return round_

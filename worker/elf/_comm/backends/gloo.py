@@ -17,6 +17,8 @@ _UNUSED_TAG = 1
 
 
 class Gloo:
+    abort_spoils_data = False
+
     def __init__(self, store: Store, rank: int, size: int, host: str, step_timeout: float) -> None:
         # Now and then gloo loses a send whose connection closes under it, and only its timeout frees that group.
         self.timeout = timedelta(seconds=min(2 * step_timeout, _LONGEST.total_seconds()))

@@ -19,6 +19,7 @@ class Nccl:
 
     # Deadlines are elf's to keep. NCCL's own would end the process, or fail a step that is only slow.
     timeout = timedelta(days=20)
+    abort_spoils_data = True
 
     def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
         # Torch's watchdog would end the process on a failure, and torchrun switches that on.
