@@ -40,7 +40,7 @@ def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[
     if buckets and buckets[0].flat.is_cpu:
         # Gradients are freed as they reach their buckets. Until glibc has seen one larger block freed, it gives their
         # pages back to the kernel in every step, which costs a tenth of a small model's time. This touches no page.
-        torch.empty(min(sum(bucket.flat.nbytes for bucket in buckets), _LATER_BYTES), dtype=torch.uint8, device="cpu")
+        torch.empty(_LATER_BYTES, dtype=torch.uint8, device="cpu")
     return buckets
 
 
