@@ -158,8 +158,9 @@ class Chaos:
             self._compare(worker)
         assert sum(result["leader"] for result in results) == 1, "the job must have one leader"
         assert all(result["weights"] == results[0]["weights"] for result in results), "the members' weights differ"
-        assert results[0]["weights"] == self._workers[0].told("step")[-1][1]
-        assert elf.load_checkpoint(self._folder / "checkpoints")["step"] == self.steps
+        last_step, weights = self._workers[0].told("step")[-1]  # after a resume, not the furthest that was seen
+        assert results[0]["weights"] == weights
+        assert elf.load_checkpoint(self._folder / "checkpoints")["step"] == last_step + 1
         return results[0]["epochs"]
 
     def _healthy(self):
