@@ -78,6 +78,7 @@ class Hello(google.protobuf.message.Message):
     CAN_RESUME_FIELD_NUMBER: builtins.int
     HELD_STEP_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
+    TRAITS_FIELD_NUMBER: builtins.int
     job: builtins.str
     worker: builtins.str
     """The identity of this join. A worker that joins again takes a new one."""
@@ -98,6 +99,10 @@ class Hello(google.protobuf.message.Message):
     def description(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What must be equal on all members: variables, model, batch size and so on."""
 
+    @property
+    def traits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trait]:
+        """What must be equal on all live members, though a resume may change it. Only names that both sides give count."""
+
     def __init__(
         self,
         *,
@@ -111,10 +116,41 @@ class Hello(google.protobuf.message.Message):
         can_resume: builtins.bool = ...,
         held_step: builtins.int = ...,
         incarnation: builtins.str = ...,
+        traits: collections.abc.Iterable[global___Trait] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["can_resume", b"can_resume", "description", b"description", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "total_steps", b"total_steps", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_resume", b"can_resume", "description", b"description", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "total_steps", b"total_steps", "traits", b"traits", "worker", b"worker"]) -> None: ...
 
 global___Hello = Hello
+
+@typing.final
+class Trait(google.protobuf.message.Message):
+    """A setting that a script began with, or a fingerprint of a sample."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    NUMBERS_FIELD_NUMBER: builtins.int
+    ADVISORY_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    value: builtins.str
+    advisory: builtins.bool
+    """A difference may be harmless, so it gets a warning and no refusal."""
+    @property
+    def numbers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Equal up to rounding, since other hardware may round otherwise."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        value: builtins.str = ...,
+        numbers: collections.abc.Iterable[builtins.float] | None = ...,
+        advisory: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advisory", b"advisory", "name", b"name", "numbers", b"numbers", "value", b"value"]) -> None: ...
+
+global___Trait = Trait
 
 @typing.final
 class Status(google.protobuf.message.Message):
@@ -167,6 +203,8 @@ class Status(google.protobuf.message.Message):
     BUILT_FIELD_NUMBER: builtins.int
     BUILD_FAILURE_FIELD_NUMBER: builtins.int
     BUSY_FIELD_NUMBER: builtins.int
+    ALERTS_FIELD_NUMBER: builtins.int
+    STUCK_FIELD_NUMBER: builtins.int
     phase: global___Status.Phase.ValueType
     generation: builtins.int
     """0 before its first."""
@@ -188,12 +226,18 @@ class Status(google.protobuf.message.Message):
     """The newest proposal that it has tried to build, and why that failed, if it did."""
     busy: builtins.bool
     """Whether it was in its own code, and not waiting for its peers, when it became HELD."""
+    stuck: builtins.str
+    """Its innermost stack frames, while it has been in its own code for longer than the step timeout."""
     @property
     def failure(self) -> global___Failure:
         """Why it is HELD or GONE, unless it was told to be."""
 
     @property
     def build_failure(self) -> global___Failure: ...
+    @property
+    def alerts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alert]:
+        """Those that the controller has not yet acknowledged, oldest first."""
+
     def __init__(
         self,
         *,
@@ -211,11 +255,37 @@ class Status(google.protobuf.message.Message):
         built: builtins.int = ...,
         build_failure: global___Failure | None = ...,
         busy: builtins.bool = ...,
+        alerts: collections.abc.Iterable[global___Alert] | None = ...,
+        stuck: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["build_failure", b"build_failure", "failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ballots", b"ballots", "build_failure", b"build_failure", "built", b"built", "busy", b"busy", "failure", b"failure", "first_shard", b"first_shard", "generation", b"generation", "holder", b"holder", "leaving", b"leaving", "phase", b"phase", "settled", b"settled", "shard", b"shard", "step", b"step", "voted", b"voted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alerts", b"alerts", "ballots", b"ballots", "build_failure", b"build_failure", "built", b"built", "busy", b"busy", "failure", b"failure", "first_shard", b"first_shard", "generation", b"generation", "holder", b"holder", "leaving", b"leaving", "phase", b"phase", "settled", b"settled", "shard", b"shard", "step", b"step", "stuck", b"stuck", "voted", b"voted"]) -> None: ...
 
 global___Status = Status
+
+@typing.final
+class Alert(google.protobuf.message.Message):
+    """Something wrong that only a worker can see. It becomes an event of the kind "error"."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """From 1, for each join."""
+    cause: builtins.str
+    reason: builtins.str
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        cause: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "number", b"number", "reason", b"reason"]) -> None: ...
+
+global___Alert = Alert
 
 @typing.final
 class Failure(google.protobuf.message.Message):
@@ -386,6 +456,7 @@ class Orders(google.protobuf.message.Message):
     LEAVE_FIELD_NUMBER: builtins.int
     DISBAND_FIELD_NUMBER: builtins.int
     DISMISSAL_FIELD_NUMBER: builtins.int
+    ALERTS_HEARD_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Tells this job from an earlier one of the same name."""
     lease_seconds: builtins.float
@@ -395,6 +466,8 @@ class Orders(google.protobuf.message.Message):
     """If set, why the worker is asked to leave."""
     disband: builtins.bool
     """Every member is leaving and no one is there to take over: save the state and go."""
+    alerts_heard: builtins.int
+    """The number of the worker's newest alert that is stored."""
     @property
     def verdict(self) -> global___Verdict:
         """The last verdict, for those who are in its generation."""
@@ -423,9 +496,10 @@ class Orders(google.protobuf.message.Message):
         leave: builtins.str = ...,
         disband: builtins.bool = ...,
         dismissal: global___Dismissal | None = ...,
+        alerts_heard: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["dismissal", b"dismissal", "go", b"go", "proposal", b"proposal", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "lease_seconds", b"lease_seconds", "leave", b"leave", "proposal", b"proposal", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "lease_seconds", b"lease_seconds", "leave", b"leave", "proposal", b"proposal", "verdict", b"verdict"]) -> None: ...
 
 global___Orders = Orders
 
@@ -813,7 +887,9 @@ class Event(google.protobuf.message.Message):
     """Seconds since 1970."""
     job: builtins.str
     kind: builtins.str
-    """join, leave, failure or refusal, of a worker; start, resume, recovery, interruption, finish or stop, of the job."""
+    """join, leave, failure, refusal, warning or error, of a worker;
+    start, resume, recovery, interruption, finish or stop, of the job.
+    """
     worker: builtins.str
     cause: builtins.str
     """One word from a fixed set, for counting; `reason` is the sentence."""

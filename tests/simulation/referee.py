@@ -201,6 +201,7 @@ class Referee:
         if record.stage is Stage.FAILED:
             excuses = {
                 "crashes without": self._befell("crash", "crash_all", "exception", *_SLOW),
+                "in its own code": self._befell("stall"),
                 "kept failing": self._befell("flaky"),
                 "there is no checkpoint": True,  # rank 0 looked, and found none
                 "none has a checkpoint": not self._run.checkpoints,

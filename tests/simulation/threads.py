@@ -249,3 +249,7 @@ def wait(futures, timeout):
 
 def main_thread():
     return current_process().main_thread
+
+
+def get_ident():
+    return id(getcurrent())

@@ -15,8 +15,8 @@ from elf_proto._log import printable
 
 _STYLES = {
     **dict.fromkeys(["running", "finished", "start", "resume", "join", "finish"], "green"),
-    **dict.fromkeys(["waiting", "recovering", "joining", "leaving", "leave", "recovery"], "yellow"),
-    **dict.fromkeys(["interrupted", "failed", "silent", "failure", "refusal", "interruption", "stop"], "red"),
+    **dict.fromkeys(["waiting", "recovering", "joining", "leaving", "leave", "recovery", "warning"], "yellow"),
+    **dict.fromkeys(["interrupted", "failed", "silent", "failure", "refusal", "interruption", "stop", "error"], "red"),
 }
 _COLUMNS = ("RANK", "WORKER", "HOST", "STATE", "STEP", "COMPUTE", "GPU")
 

@@ -14,10 +14,11 @@ The rules (docs/design.md gives the reasons):
 A message costs the same however many workers there are. Only a decision looks at them all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from elf_controller._core.bounds import bounded
+from elf_controller._core.hangs import Hangs
 from elf_controller._core.leases import Leases
 from elf_controller._core.outbox import UNKNOWN, Effects, Outbox, clip
 from elf_controller._core.record import CRASH_LIMIT, Generation, JobRecord, Stage
@@ -28,6 +29,7 @@ from elf_proto import elf_pb2 as pb
 _RETRY_LEASES = 0.1  # the wait after a failed build that no joiner can be refused for
 _REMOVED = "removed by an operator"
 _REPORTING = (pb.Status.HELD, pb.Status.ENDED, pb.Status.RETIRED)
+_ALERTS = ("no_majority", "not_finite", "checkpoint", "learning_rate")
 _EXIT_CAUSES = {pb.Failure.EXCEPTION: "exception", pb.Failure.NO_STATE: "no_state", pb.Failure.HARDWARE: "gpu"}
 
 
@@ -37,6 +39,7 @@ class WorkerState:
 
     hello: pb.Hello
     status: pb.Status = field(default_factory=pb.Status)
+    alerts_heard: int = 0
 
     def __post_init__(self) -> None:
         self.hello = bounded(self.hello)  # without the description, which can be large; the job keeps its own
@@ -53,6 +56,7 @@ class Job:
         self._wait_list = WaitList(record)
         self._recovery = Recovery(record, self._leases)
         self._outbox = Outbox(record)
+        self._hangs = Hangs()
         self._building: set[str] = set()
         self._retry_at = now
         self._leaving = set(record.removals)
@@ -75,6 +79,8 @@ class Job:
         self.on_status(worker, status, now)
 
     def on_status(self, worker: str, status: pb.Status, now: float) -> None:
+        if worker in self.workers:
+            self._hear_alerts(self.workers[worker], status.alerts)
         if worker not in self.workers or self.record.stage is Stage.FINISHED:
             return
         self.workers[worker].status = status
@@ -127,6 +133,8 @@ class Job:
     def orders(self, worker: str) -> pb.Orders:
         record = self.record
         orders = pb.Orders(incarnation=record.incarnation, lease_seconds=self._leases.seconds)
+        if worker in self.workers:
+            orders.alerts_heard = self.workers[worker].alerts_heard
         if self.proposal and worker in self.proposal:
             orders.proposal.CopyFrom(self.proposal.assignment(worker))
         if worker in record.members:
@@ -193,8 +201,9 @@ class Job:
             self._fail("no_state", f"no worker has the state of step {record.step}, and none has a checkpoint")
             return
         record.stage, record.total_steps, record.ballots = Stage.RUNNING, hello.total_steps, 0
-        self._refuse_other_totals(self._wait_list)
-        self._add_members([hello.worker, *self._wait_list])
+        self._add_members([hello.worker])
+        self._refuse_misfits(self._wait_list)
+        self._add_members(list(self._wait_list))
         self._recovery = Recovery(record, self._leases)
         kind = "resume" if record.trained else "start"
         self._issue_verdict(kind.upper(), list(record.members), 1, f"{hello.name} {kind}s the job")
@@ -202,15 +211,16 @@ class Job:
         for name in record.members.values():
             self._outbox.event("join", kind, f"it was there at the {kind}", name)
 
-    def _refuse_other_totals(self, workers: Iterable[str]) -> None:
-        """Not on arrival: the job's members may be dead, and a resume may raise its totals."""
-        for worker in list(workers):
-            if (total := self.workers[worker].hello.total_steps) != self.record.total_steps:
-                ours, theirs = total or "no end", self.record.total_steps or "no end"
-                reason = f"epochs and max_steps come to {ours} here, but {theirs} in the job"
-                self._refuse(worker, "mismatch", reason)
+    def _refuse_misfits(self, workers: Iterable[str]) -> None:
+        for worker, reason in self._wait_list.misfits(workers, self._member_hellos()).items():
+            self._refuse(worker, "mismatch", reason)
 
-    def _add_members(self, workers: Iterable[str]) -> None:
+    def _member_hellos(self) -> Iterator[pb.Hello]:
+        return (self.workers[worker].hello for worker in self.record.members if worker in self.workers)
+
+    def _add_members(self, workers: Sequence[str]) -> None:
+        for worker, reason in self._wait_list.doubts(workers, self._member_hellos()).items():
+            self._outbox.event("warning", "mismatch", reason, self.workers[worker].hello.name)
         for worker in workers:
             self._wait_list.remove(worker)
             self.record.members[worker] = self.workers[worker].hello.name
@@ -224,6 +234,7 @@ class Job:
             self._fence(f"{record.members[worker]}: {reason}")
             self._evict(worker, ("unknown_generation", reason))
             return
+        self._hangs.note(worker, status.stuck)
         if status.leaving:
             self._mark_leaving(worker)
         if status.generation >= record.verdict.number:
@@ -237,6 +248,15 @@ class Job:
                 self._on_report(worker, status)
         if status.phase == pb.Status.GONE and worker in record.members:
             self._on_exit(worker, status)
+
+    def _hear_alerts(self, state: WorkerState, alerts: Iterable[pb.Alert]) -> None:
+        for alert in alerts:
+            if alert.number > state.alerts_heard:
+                state.alerts_heard = alert.number
+                self._outbox.event(
+                    "error", alert.cause if alert.cause in _ALERTS else "other", alert.reason, state.hello.name
+                )
+                self._outbox.notify([state.hello.worker])
 
     def _mark_leaving(self, worker: str) -> None:
         self._leaving.add(worker)
@@ -292,8 +312,14 @@ class Job:
             self._recover()
         if record.stage in (Stage.WAITING, Stage.INTERRUPTED) and (hello := self._wait_list.bootstrap_member()):
             self._bootstrap(hello)
+        if record.stage is Stage.RUNNING and (reason := self._hangs.of_whole_job(record)):
+            self._fail("hang", reason)
         if record.stage is not Stage.RUNNING:
             return
+        if self.proposal and not self._building:
+            self._refuse_misfits(
+                self.proposal.joiners
+            )  # after a restart, no member may have been there to compare with
         if self.proposal and not self._building:
             self._issue_go(self.proposal)
         elif not (record.fence or record.go or self.proposal) and now >= self._retry_at:
@@ -309,7 +335,7 @@ class Job:
 
     def _propose(self) -> None:
         current = self.record.current.members
-        self._refuse_other_totals(self._wait_list.ready())
+        self._refuse_misfits(self._wait_list.ready())
         joiners = self._wait_list.next_joiners()
         if joiners or 0 < len(self._staying) < len(current):
             stay = list(self._staying) or [current[0]]  # the last holder hands over first
@@ -480,4 +506,5 @@ class Job:
         self._leaving.discard(worker)
         self._wait_list.remove(worker)
         self._recovery.forget(worker)
+        self._hangs.note(worker, "")
         self._leases.forget(worker)

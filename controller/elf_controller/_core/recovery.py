@@ -58,10 +58,16 @@ class Recovery:
             return None
         for worker in holders:
             if reports[worker].phase == pb.Status.ENDED:
-                return RecoveryPlan(holders, f"{record.members[worker]} reached the end, and leads", leader=worker)
+                return RecoveryPlan(holders, self._how_it_ended(worker), leader=worker)
         reason = clip(self._root_cause())
         culprits = self._culprits(holders, reason)
         return RecoveryPlan([worker for worker in holders if worker not in culprits], reason, culprits=culprits)
+
+    def _how_it_ended(self, leader: str) -> str:
+        name, step, total = self._record.members[leader], self._record.step, self._record.total_steps
+        if step < total:
+            return f"{name} ended the job early, at step {step} of {total}, and leads"
+        return f"{name} reached the end, and leads"
 
     def _root_cause(self) -> str:
         """The first report to arrive is often a symptom, so look for better."""
@@ -77,7 +83,8 @@ class Recovery:
         record = self._record
         if 0 < len(late := stalled(self.reports, holders)) < len(holders):
             self._failures = FailureTracker()
-            return dict.fromkeys(late, ("stalled", "it kept the others waiting past their step timeout"))
+            why, stacks = "it kept the others waiting past their step timeout", {w: self.reports[w].stuck for w in late}
+            return {worker: ("stalled", f"{why}, at {stack}" if stack else why) for worker, stack in stacks.items()}
         if record.ballots > record.verdict_ballots or len(holders) < len(record.verdict.members):
             self._failures = FailureTracker()
         # The others are left out in any case, so what they say is held against no one.

@@ -1,13 +1,13 @@
 """Workers that are not members yet: who is let in, who bootstraps the job, and who joins next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from elf_controller._core.failures import suspects
 from elf_controller._core.outbox import UNKNOWN
 from elf_controller._core.record import Generation, JobRecord, Stage
 from elf_proto import elf_pb2 as pb
-from elf_proto._description import difference
+from elf_proto._description import difference, trait_difference
 from elf_proto._limits import MAX_WORKERS_PER_JOB
 
 # A failed build gives a joiner one strike, or two if the failure points at it.
@@ -87,7 +87,33 @@ class WaitList:
         starting = self._record.stage is Stage.WAITING and not next(reversed(entries)).hello.held_step
         if starting and len(entries) < next(iter(entries)).hello.initial_workers:
             return None
-        return max((entry.hello for entry in entries), key=lambda hello: (hello.held_step, hello.can_resume))
+        hellos = sorted((entry.hello for entry in entries), key=lambda h: (h.held_step, h.can_resume), reverse=True)
+        others = [hello for hello in hellos if trait_difference(hello.traits, hellos[0].traits, "")]
+        outvoted = 2 * len(others) > len(hellos) and others[0].held_step == hellos[0].held_step
+        return others[0] if outvoted else hellos[0]
+
+    def misfits(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
+        """Those of `workers` that cannot train beside the live `members`, each with why.
+
+        This is not asked on arrival: the job's members may be dead, and a resume may change what is compared here.
+        """
+        hellos = {worker: self._waiting[worker].hello for worker in workers}
+        traits = _traits_of(members) if hellos else []
+        return {worker: reason for worker, hello in hellos.items() if (reason := self._misfit(hello, traits))}
+
+    def _misfit(self, hello: pb.Hello, traits: Sequence[pb.Trait]) -> str | None:
+        if hello.total_steps != self._record.total_steps:
+            ours, theirs = hello.total_steps or "no end", self._record.total_steps or "no end"
+            return f"epochs and max_steps come to {ours} here, but {theirs} in the job"
+        return trait_difference(hello.traits, traits, "the job")
+
+    def doubts(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
+        """The same for differences that may be harmless."""
+        traits = _traits_of(members)
+        reasons = {
+            w: trait_difference(self._waiting[w].hello.traits, traits, "the job", advisory=True) for w in workers
+        }
+        return {worker: reason for worker, reason in reasons.items() if reason}
 
     def next_joiners(self) -> list[str]:
         """Those whose builds keep failing go last and alone, so that none is refused for another's fault."""
@@ -106,3 +132,8 @@ class WaitList:
             for joiner in proposal.joiners
             if (entry := self._waiting[joiner]).strikes >= _STRIKES_TO_BE_REFUSED
         }
+
+
+def _traits_of(members: Iterable[pb.Hello]) -> Sequence[pb.Trait]:
+    """A worker of an earlier release has none."""
+    return next((hello.traits for hello in members if hello.traits), [])

@@ -91,6 +91,7 @@ class JobManager:
             self.stop()
 
     def _log_event(self, event: pb.Event) -> None:
-        log = self._log.warning if event.kind in ("failure", "refusal", "interruption", "stop") else self._log.info
+        is_trouble = event.kind in ("failure", "refusal", "warning", "error", "interruption", "stop")
+        log = self._log.warning if is_trouble else self._log.info
         who = {"worker": event.worker} if event.worker else {}
         log(event.kind, job=event.job, **who, reason=event.reason, step=event.step, generation=event.generation)

@@ -1,13 +1,17 @@
 """Requests to leave, by SIGTERM, SIGINT or a call, and what the training loop raises because of them."""
 
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 EXIT_TERMINATED = 143
 EXIT_REMOVED = 75
+
+_THROW_SECONDS = 10.0
 
 
 class LeaveHandler:
@@ -19,6 +23,8 @@ class LeaveHandler:
         self._voluntary = False
         self._deferring = self._interruptible = False
         self._overdue = self._interrupted = False
+        self._to_throw: BaseException | None = None
+        self._first_thrown_at: float | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
     def install(self) -> None:
@@ -59,7 +65,25 @@ class LeaveHandler:
             self._overdue = True
             signal.pthread_kill(main, signal.SIGTERM)
 
+    def throw(self, error: BaseException) -> None:
+        """From another thread, again and again while the training thread hangs: raises `error` in it, once.
+
+        If that does not end the hang, as in a C call or under a bare `except`, the process exits.
+        """
+        main = threading.main_thread().ident
+        if not (self._previous and main):
+            return
+        if self._first_thrown_at is None:
+            self._first_thrown_at, self._to_throw = time.monotonic(), error
+            signal.pthread_kill(main, signal.SIGTERM)
+        elif time.monotonic() > self._first_thrown_at + _THROW_SECONDS:
+            os.write(2, f"elf: exiting, since the training thread cannot be interrupted: {error}\n".encode())
+            os._exit(1)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if error := self._to_throw:
+            self._to_throw = None
+            raise error
         if number == signal.SIGINT:
             if self._interrupted:
                 raise KeyboardInterrupt

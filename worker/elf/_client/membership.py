@@ -145,6 +145,11 @@ class Membership:
                     return member.verdict.reason
         return group.error or ""
 
+    def alert(self, cause: str, reason: str) -> None:
+        with self._lock:
+            self.member.alert(cause, reason)
+        self._stream.report_now()
+
     # Endings
 
     def leave(self, reason: str) -> None:
@@ -216,6 +221,18 @@ class Membership:
             stuck = pb.Failure(cause=pb.Failure.TIMEOUT, reason=f"no group was built in {BUILD_SECONDS:g} s")
             self._fail_builds(stuck, older_than=BUILD_SECONDS)
 
+    def is_waiting(self) -> bool:
+        """Whether the training thread is waiting for its peers or the controller."""
+        with self._lock:
+            group = self._groups.get(self.member.assignment.generation)
+            return self._waiting or (group is not None and group.waiting)
+
+    def report_stuck(self, stack: str) -> None:
+        with self._lock:
+            if stack != self.member.stuck:
+                self.member.on_stuck(stack)
+                self._stream.report_now()
+
     def _report(self) -> pb.Report:
         with self._lock:
             return pb.Report(status=self.member.status(), telemetry=self._telemetry.snapshot())
@@ -226,8 +243,7 @@ class Membership:
 
     def _on_orders(self, orders: pb.Orders) -> None:
         with self._lock:
-            group = self._groups.get(self.member.assignment.generation)
-            self.member.on_orders(orders, busy=not (self._waiting or (group is not None and group.waiting)))
+            self.member.on_orders(orders, busy=not self.is_waiting())
             self._sync()
 
     def _on_disconnect(self) -> None:

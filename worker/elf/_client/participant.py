@@ -1,10 +1,11 @@
 """The unit that joins, leaves and fails as one, as the training loop sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from elf._comm.group import Group
 from elf._protocol.member import Outcome, Position
+from elf_proto import elf_pb2 as pb
 
 
 class JobSpec(NamedTuple):
@@ -16,6 +17,7 @@ class JobSpec(NamedTuple):
     # Called on the member that starts or resumes the job. Takes the position of the state in memory, if any, and
     # returns that of the state which it has set up; None for fresh weights.
     bootstrap: Callable[[Position | None], Position | None] = lambda held: held
+    traits: Sequence[pb.Trait] = ()
 
 
 class Round(NamedTuple):
@@ -64,6 +66,18 @@ class Participant(Protocol):
 
         Raises `Evicted` if the job went on without it, so that it cannot know.
         """
+
+    def alert(self, cause: str, reason: str) -> None:
+        """Makes an error event of something that the job survives. Safe on any thread."""
+
+    def note_progress(self) -> None:
+        """The user's code has moved on, and gets a whole step timeout anew. That time starts when a round does."""
+
+    def end_deadline(self) -> None:
+        """What follows, until the next round, may take any time."""
+
+    def start_over(self, reason: str) -> None:
+        """Its state is spoiled: it leaves, and joins again as one that has none."""
 
     def check_gpu(self) -> bool:
         """Whether its results can be trusted. If not, it has now quit."""

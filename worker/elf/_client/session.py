@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 from elf._base.settings import Settings
+from elf._client.hangs import HangDetector
 from elf._client.membership import Membership
 from elf._client.participant import JobSpec, Round
 from elf._client.telemetry import Telemetry
@@ -33,7 +34,10 @@ class _HeldState(NamedTuple):
 
 
 class Session:
-    """A `Participant`, whose docstrings say what the methods do. `on_leave_timeout` is called from another thread."""
+    """A `Participant`, whose docstrings say what the methods do. The `on_` functions are called from another thread.
+
+    `on_hang` gets the error that is to end the training thread's hang. Without it, the user's code has no deadline.
+    """
 
     def __init__(
         self,
@@ -42,11 +46,13 @@ class Session:
         telemetry: Telemetry,
         leave_timeout: float,
         on_leave_timeout: Callable[[], None] = lambda: None,
+        on_hang: Callable[[ElfError], None] | None = None,
     ) -> None:
         self._settings, self._faults, self._telemetry = settings, faults, telemetry
         self._log = get_logger(worker=settings.name)
         self._leave_request = LeaveRequest(leave_timeout)
-        self._on_leave_timeout = on_leave_timeout
+        self._on_leave_timeout, self._on_hang = on_leave_timeout, on_hang
+        self._hang = HangDetector(settings.step_timeout, self._log)
         self._resources = ExitStack()
         self._newest: Membership | None = None
         self._held: _HeldState | None = None
@@ -105,6 +111,7 @@ class Session:
             can_resume=self._spec.has_checkpoints or held is not None,
             held_step=held.position.step if held else 0,
             incarnation=held.incarnation if held else "",
+            traits=self._spec.traits,
         )
         self._newest = Membership(self._client, hello, self._settings, self._telemetry, self._faults)
         if reason := self._leave_request.reason:
@@ -122,7 +129,16 @@ class Session:
         self._log.warning("evicted, and joining again", reason=reason)
         if member.holder and not member.bootstrap:
             self._held = _HeldState(member.position, member.incarnation)
-        initial_workers = 1 if member.assignment.generation else self._settings.initial_workers
+        self._join_again()
+
+    def start_over(self, reason: str) -> None:
+        self._log.warning("joining again", reason=reason)
+        self._membership.leave(reason)
+        self._held = None
+        self._join_again()
+
+    def _join_again(self) -> None:
+        initial_workers = 1 if self._member.assignment.generation else self._settings.initial_workers
         self._membership.close(patience=0)
         self._telemetry.record_rejoin()
         self._register(initial_workers, self._settings.controller_timeout)
@@ -139,6 +155,7 @@ class Session:
     # Rounds
 
     def begin(self, *, training: bool) -> Round | None:
+        self._hang.disarm()
         while True:
             group = self._membership.await_group(training=training)
             if group is None:
@@ -153,6 +170,7 @@ class Session:
                 if self._membership.open_generation(group):
                     self._held = None  # what is in memory is about to be overwritten
                 if round_ := self._membership.begin(group):
+                    self._hang.restart()
                     return round_
 
     def _bootstrap(self, *, resume: bool) -> None:
@@ -165,6 +183,7 @@ class Session:
 
     def commit(self, round_: Round, position: Position | None = None, timeout: float | None = None) -> bool:
         committed = self._membership.commit(round_, position or round_.position, timeout)
+        self._hang.restart()
         if committed and position:
             self._telemetry.record_commit(round_.group.generation)
         if not committed:
@@ -176,6 +195,16 @@ class Session:
     def explain(self, group: Group, timeout: float) -> str:
         """Why `group` failed."""
         return self._membership.explain(group, timeout)
+
+    def note_progress(self) -> None:
+        self._hang.restart()
+
+    def end_deadline(self) -> None:
+        self._hang.disarm()
+
+    def alert(self, cause: str, reason: str) -> None:
+        if self._newest:
+            self._newest.alert(cause, _sendable(reason))
 
     # Endings
 
@@ -190,8 +219,9 @@ class Session:
 
     def quit(self, exception: str | None = None) -> None:
         if self._newest:
-            reason = (exception or "").encode(errors="replace").decode()[:MAX_REASON_CHARS]
-            self._newest.quit(pb.Failure(cause=pb.Failure.EXCEPTION, reason=reason) if exception else None)
+            self._newest.quit(
+                pb.Failure(cause=pb.Failure.EXCEPTION, reason=_sendable(exception)) if exception else None
+            )
 
     def check_gpu(self) -> bool:
         if fault := self._gpu.check():
@@ -211,5 +241,21 @@ class Session:
                 self._log.warning("leaving without a hand-over", reason="leave_timeout has passed")
                 membership.quit()
             self._on_leave_timeout()  # also if it was evicted, and until the training thread can be interrupted
+        if self._on_hang and (error := self._check_for_hang(membership)):
+            self._on_hang(error)
         if self._gpu.is_due():
             self.check_gpu()
+
+    def _check_for_hang(self, membership: Membership) -> ElfError | None:
+        """Tells the controller, which evicts this member if others wait for it, and stops the job if none does."""
+        stack, dismissal = self._hang.check(waiting=membership.is_waiting()), membership.member.dismissal
+        membership.report_stuck(_sendable(stack))
+        if stack and dismissal and dismissal.kind == pb.Dismissal.FAILED:
+            return JobFailed(f"the job {self._settings.job!r} has stopped: {dismissal.reason}")
+        if self._hang.is_hopeless:
+            return ElfError(f"this worker hangs in its own code, far beyond step_timeout, at {stack}")
+        return None
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="replace").decode()[:MAX_REASON_CHARS]

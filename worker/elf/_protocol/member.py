@@ -16,6 +16,8 @@ from elf_proto import elf_pb2 as pb
 
 RankAssignment: TypeAlias = pb.Seat
 
+_ALERTS_KEPT = 8
+
 
 class Position(NamedTuple):
     """How many training batches, and how many shards, are committed."""
@@ -57,6 +59,7 @@ class Member:
         self.settled = False  # whether it has committed a ballot in this generation
         self.leaving = ""
         self.failure: pb.Failure | None = None
+        self.stuck = ""
         # What the controller has said.
         self.incarnation = ""
         self.lease = 0.0
@@ -73,6 +76,8 @@ class Member:
         self._built = 0
         self._build_failure: pb.Failure | None = None
         self._busy = False
+        self._alerts: list[pb.Alert] = []  # not yet acknowledged
+        self._alert_count = 0
         self._ending = self._has_quit = False
 
     @property
@@ -130,6 +135,8 @@ class Member:
             built=self._built,
             build_failure=self._build_failure,
             busy=self._busy,
+            alerts=self._alerts,
+            stuck=self.stuck,
         )
 
     # From the controller
@@ -137,6 +144,7 @@ class Member:
     def on_orders(self, orders: pb.Orders, *, busy: bool = False) -> None:
         """`busy` says whether the training thread is in the user's code, as opposed to waiting for its peers."""
         self.lease = orders.lease_seconds
+        self._alerts = [alert for alert in self._alerts if alert.number > orders.alerts_heard]
         if not orders.HasField("dismissal"):  # which may come from a job that has taken this one's name
             self.incarnation = orders.incarnation
         if self.finished or self.dismissal:
@@ -237,6 +245,15 @@ class Member:
         """Asks to be replaced, unless `reason` is empty. The first reason stays. Safe in a signal handler."""
         if reason and not self.leaving:
             self.leaving = reason
+
+    def alert(self, cause: str, reason: str) -> None:
+        """A controller of an earlier release acknowledges none, so only the newest are kept."""
+        self._alert_count += 1
+        self._alerts = [*self._alerts, pb.Alert(number=self._alert_count, cause=cause, reason=reason)][-_ALERTS_KEPT:]
+
+    def on_stuck(self, stack: str) -> None:
+        """`stack` is empty once the training thread has moved on."""
+        self.stuck = stack
 
     def end(self) -> None:
         """The training loop is over."""

@@ -35,6 +35,7 @@ class Ending:
 
     def finish(self) -> None:
         """Saves the final state and ends the job for all, unless it has gone on without this worker."""
+        self._participant.end_deadline()
         self.save_if_possible(final=True)
         self._participant.finish()
 
@@ -70,6 +71,7 @@ class Ending:
         if self.over:
             return
         participant, crash = self._participant, None
+        participant.end_deadline()
         if isinstance(error, Exception):
             crash = _summary(error)
             if step and step.stage is Stage.RUNNING:
@@ -95,6 +97,7 @@ class Ending:
 
     def _close(self) -> None:
         self.over = True
+        self._participant.end_deadline()
         self._leave_handler.defer_signals(False)
         self._progress.close()
 

@@ -133,6 +133,7 @@ class StepEngine:
         if self.round.group.error or (upcoming := next(work.parts, None)) is None:
             return NO_PART
         number, places = upcoming
+        self._participant.note_progress()
         self._leave_handler.allow_interrupts(True)
         part = self._source.load(self._rounds.balancer, number, places)
         work.attempt.begin_part()

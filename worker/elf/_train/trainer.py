@@ -83,7 +83,12 @@ class Trainer:
         self._log, self._telemetry = get_logger(worker=settings.name), Telemetry()
         self._leave_handler = LeaveHandler(lambda reason: self._participant.leave(reason))
         self._participant: Participant = Session(
-            settings, faults, self._telemetry, seconds("leave_timeout", leave_timeout), self._leave_handler.interrupt
+            settings,
+            faults,
+            self._telemetry,
+            seconds("leave_timeout", leave_timeout),
+            on_leave_timeout=self._leave_handler.interrupt,
+            on_hang=self._leave_handler.throw,
         )
         self._checkpointer = None
         if checkpoint_dir is not None:
