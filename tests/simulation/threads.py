@@ -4,6 +4,7 @@ One thread runs at a time. It is switched out when it waits, and by chance befor
 go of one, so a seed fixes the order of everything.
 """
 
+import itertools
 import math
 import queue
 import traceback
@@ -251,5 +252,8 @@ def main_thread():
     return current_process().main_thread
 
 
+_idents = itertools.count()
+
+
 def get_ident():
-    return id(getcurrent())
+    return vars(getcurrent()).setdefault("ident", next(_idents))

@@ -165,6 +165,7 @@ def _main(function, arguments, options, actor, environment, log):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.setpgid(0, 0)
+    os.chdir(log.parent)
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # for DataLoader, as in a user's script
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -225,7 +225,8 @@ def test_a_repair_that_the_senders_abort_has_spoiled_is_not_trained_on(make_clus
     cluster = make_cluster(device=FAKE_NCCL, lease=2)
     scripts = [{("after", 3): Trap(Group, "send", spoil_the_transfer, skip=1)}, {("after", 3): drift}]
     _, drifted = cluster.start(train, scripts, drift_every=4, checkpoint_dir=tmp_path)
-    assert "a failed repair" in str(drifted.error())
+    assert isinstance(drifted.error(), elf.JobFailed)
+    assert "a failed transfer has overwritten" in str(drifted.error())
     assert not saved_steps(tmp_path)
 
 

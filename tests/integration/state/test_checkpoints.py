@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import elf
+from elf._state.checkpoints import Checkpointer
 from support.harness import (
     Trap,
     await_workers,
@@ -119,7 +120,7 @@ def test_a_failed_write_is_reported_and_training_goes_on(cluster, folder, width)
 
 def test_another_member_writes_the_final_one_if_the_writer_dies(cluster, folder):
     doomed = {("before", 0): Trap(Path, "replace", kill)}
-    a, b = cluster.start(train, [doomed, {("after", STEPS - 1): pause}], checkpoint_dir=folder)
+    a, b = cluster.start(train, [doomed, {("before", 0): Trap(Checkpointer, "ensure", pause)}], checkpoint_dir=folder)
     assert a.exit_code() == -signal.SIGKILL
     b.resume()
     assert_finished([b])
@@ -273,8 +274,8 @@ def test_of_two_jobs_that_start_in_one_empty_folder_the_second_cannot_write(clus
     second.reached("after", 0)
     run_until_killed(cluster, folder, step=6, every=5)
     second.resume()
-    assert_finished([second])
-    assert "one job a folder" in second.output
+    assert isinstance(second.error(), elf.CheckpointError)
+    assert "one job a folder" in str(second.error())
     assert saved_steps(folder) == [5]
 
 

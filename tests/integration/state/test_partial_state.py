@@ -7,7 +7,7 @@ import torch
 import elf
 from elf._comm.group import Group
 from support.devices import also_on_fake_nccl
-from support.harness import Trap, kill, pause, prepared
+from support.harness import Trap, await_workers, kill, pause, prepared
 from support.regression import assert_finished, train
 
 
@@ -35,13 +35,13 @@ def flip_a_bit(actor, trainer):
     trainer._training.model[2].weight.detach().view(torch.int64)[0, 3] ^= 1
 
 
-def test_a_member_does_not_go_on_from_half_a_repair(any_cluster):
+def test_a_member_with_half_a_repair_joins_again(any_cluster):
     holds = {("after", 7): hold_transfers_after_the_skeleton}
-    scripts = [holds, holds | {("after", 9): flip_a_bit}, {}]
+    scripts = [holds, holds | {("after", 9): flip_a_bit}, {("after", 10): await_workers(2)}]
     sender, drifted, sound = any_cluster.start(train, scripts, drift_every=5)
     kill_the_sender(sender, drifted)
-    assert "a failed repair has overwritten" in str(drifted.error())
-    assert_finished([sound])
+    assert_finished([sound, drifted])
+    assert "a failed repair has overwritten" in drifted.output
 
 
 @also_on_fake_nccl

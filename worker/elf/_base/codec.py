@@ -2,17 +2,21 @@
 
 This is the layout of checkpoint format 1, so it cannot follow torch's pytree, whose specs may change with torch and
 leave out sets, arrays and a state_dict's metadata.
+
+The skeleton's `tree` has plain kinds only. If classes were asked for and there are any, `typed` is that tree with them.
 """
 
 import json
 import struct
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
+from elf._base.subclasses import ClassInfo, class_info, restore_class
 from elf._base.tensors import as_bytes, dense, dtype_name, is_plain
 from elf_proto._errors import UsageError
 
@@ -35,11 +39,12 @@ class Encoded(NamedTuple):
         return Encoded(self.skeleton, [tensor.to("cpu", copy=True) for tensor in self.tensors])
 
 
-def encode(value: Any, name: str = "the value") -> Encoded:
-    encoder = _Encoder(name)
+def encode(value: Any, name: str = "the value", *, with_classes: bool = False) -> Encoded:
+    encoder = _TypedEncoder(name) if with_classes else _Encoder(name)
     try:
         tree = encoder.encode(value, ())
-        return Encoded(json.dumps({"tree": tree, "tensors": encoder.specs}).encode(), encoder.tensors)
+        trees = {"tree": _untyped(tree), "typed": tree} if encoder.typed_objects else {"tree": tree}
+        return Encoded(json.dumps(trees | {"tensors": encoder.specs}).encode(), encoder.tensors)
     except RecursionError:
         raise UsageError(f"{name} contains itself, or is nested too deeply") from None
     except ValueError as error:
@@ -64,16 +69,29 @@ def by_path(encoded: Encoded) -> dict[str, torch.Tensor]:
     return {spec[0]: tensor for spec, tensor in zip(specs, encoded.tensors, strict=True)}
 
 
-def decode(encoded: Encoded) -> Any:
-    return _decode(json.loads(encoded.skeleton)["tree"], encoded.tensors)
+def typed_objects(value: Any) -> dict[str, Any]:
+    """What in `value` is more than its plain kind, by path."""
+    encoder = _TypedEncoder("the value")
+    encoder.encode(value, ())
+    return encoder.typed_objects
+
+
+def decode(encoded: Encoded, own: Mapping[str, Any] | None = None) -> Any:
+    """Given this process's `own` typed objects, values get their classes back. Otherwise they are plain."""
+    trees = json.loads(encoded.skeleton)
+    return _decode(trees["tree" if own is None or "typed" not in trees else "typed"], encoded.tensors, own or {})
 
 
 def fill(encoded: Encoded, device: torch.device, reuse: Mapping[str, torch.Tensor] | None = None) -> Any:
-    """Decodes a snapshot into memory of its own, with what came from a GPU on `device`."""
+    return decode(copy_into(encoded, device, reuse))
+
+
+def copy_into(encoded: Encoded, device: torch.device, reuse: Mapping[str, torch.Tensor] | None = None) -> Encoded:
+    """A snapshot in memory of its own, with what came from a GPU on `device`."""
     tensors = allocate(encoded.skeleton, device, reuse)
     for target, source in zip(tensors, encoded.tensors, strict=True):
         target.copy_(source)
-    return decode(Encoded(encoded.skeleton, tensors))
+    return Encoded(encoded.skeleton, tensors)
 
 
 def dumps(value: Any, name: str = "the value") -> bytes:
@@ -104,11 +122,14 @@ class _Encoder:
     def __init__(self, name: str) -> None:
         self.tensors: list[torch.Tensor] = []
         self.specs: list[Any] = []
+        self.typed_objects: dict[str, Any] = {}
         self._name = name
         self._seen: dict[Any, int] = {}
 
     def encode(self, value: Any, path: Path) -> Any:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+            if np.ma.is_masked(value):
+                self._refuse(value, path)
             array = np.asarray(value, order="C")
             tensor = self._tensor(torch.from_numpy(np.require(array.reshape(-1).view(np.uint8), None, "W")), path)
             return {"numpy": [array.dtype.str, list(array.shape) if isinstance(value, np.ndarray) else None, tensor]}
@@ -138,6 +159,9 @@ class _Encoder:
             return {"dtype": dtype_name(value)}
         if isinstance(value, torch.device):
             return {"device": str(value)}
+        return self._refuse(value, path)
+
+    def _refuse(self, value: Any, path: Path) -> NoReturn:
         where = self._name + "".join(f"[{key!r}]" for key in path)
         raise UsageError(
             f"{where} is a {type(value).__name__}, which elf cannot send or save: "
@@ -147,20 +171,45 @@ class _Encoder:
     def _tensor(self, tensor: torch.Tensor, path: Path) -> int:
         # Tied weights are one tensor under two names, and travel once.
         identity = (tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
-        if identity not in self._seen:
+        if identity not in self._seen or not tensor.numel():  # empty ones all have the same address
             self._seen[identity] = len(self.tensors)
             self.tensors.append(tensor)
             self.specs.append([repr(path), dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.is_cuda])
         return self._seen[identity]
 
 
-def _decode(node: Any, tensors: Sequence[torch.Tensor]) -> Any:
+class _TypedEncoder(_Encoder):
+    def encode(self, value: Any, path: Path) -> Any:
+        node = super().encode(value, path)
+        if isinstance(value, np.generic) or (info := class_info(value)) is None:
+            return node
+        attributes = {} if isinstance(value, Enum) else getattr(value, "__dict__", {})
+        try:
+            encoded = None if attributes is value else self.encode(attributes, (*path, "__dict__"))
+        except UsageError:
+            attributes, encoded = {}, self.encode({}, path)
+        if isinstance(value, Mapping) and not (attributes or isinstance(value, dict)):
+            return node  # its class keeps the items where they cannot be put back
+        self.typed_objects[repr(path)] = value
+        return {"typed": [node, list(info), encoded, repr(path)]}
+
+
+def _untyped(node: Any) -> Any:
     if isinstance(node, list):
-        return [_decode(item, tensors) for item in node]
+        return [_untyped(item) for item in node]
     if not isinstance(node, dict):
         return node
     ((kind, content),) = node.items()
-    content = _decode(content, tensors)
+    return _untyped(content[0]) if kind == "typed" else {kind: _untyped(content)}
+
+
+def _decode(node: Any, tensors: Sequence[torch.Tensor], own: Mapping[str, Any]) -> Any:
+    if isinstance(node, list):
+        return [_decode(item, tensors, own) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    content = _decode(content, tensors, own)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](content)
     if kind in _BINARY:
@@ -173,6 +222,8 @@ def _decode(node: Any, tensors: Sequence[torch.Tensor]) -> Any:
     match kind, content:
         case "tensor", index:
             return tensors[index]
+        case "typed", [plain, info, attributes, path]:
+            return restore_class(plain, ClassInfo(*info), attributes, own.get(path))
         case "numpy", [dtype, shape, index]:
             array = np.frombuffer(tensors[index].numpy(), dtype)
             return array[0] if shape is None else array.reshape(shape)

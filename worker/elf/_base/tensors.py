@@ -5,7 +5,10 @@ import torch
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is elements in memory, with a shape and strides, and nothing more."""
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # such as a DTensor
+    return tensor.layout == torch.strided and not (
+        tensor.is_quantized or tensor.is_meta or tensor.is_nested or is_wrapper
+    )
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,8 +24,11 @@ class HangDetector:
         self._stack = ""
 
     def restart(self) -> None:
-        self._restarts += 1
+        self.note_progress()
         self._thread = threading.get_ident()
+
+    def note_progress(self) -> None:
+        self._restarts += 1
 
     def disarm(self) -> None:
         self._thread = None

@@ -197,7 +197,7 @@ class Session:
         return self._membership.explain(group, timeout)
 
     def note_progress(self) -> None:
-        self._hang.restart()
+        self._hang.note_progress()
 
     def end_deadline(self) -> None:
         self._hang.disarm()

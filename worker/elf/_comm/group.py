@@ -26,6 +26,8 @@ from elf_proto._errors import CollectiveError, ElfError
 BUILD_SECONDS = 120.0
 # Of what members say to each other. A job may mix releases, so each group speaks the lowest among its members.
 VERSION = 2
+# The calls of a member whose training loop is over. The others may be making any call.
+ENDED, RAISED = "the end of the loop", "an exception out of the loop"
 
 _ABORT_SECONDS = 10.0
 _SCRIPTED = "a scripted failure"
@@ -33,6 +35,14 @@ _SCRIPTED = "a scripted failure"
 
 class CallMismatch(CollectiveError):
     """The members made different calls. All of them get this."""
+
+
+class LoopEnded(CollectiveError):
+    """Some members made the call `ENDED` or `RAISED`, and some another. All get this, and the group is still sound."""
+
+    def __init__(self, calls: Sequence[str]) -> None:
+        super().__init__("a member has left its loop")
+        self.calls = calls
 
 
 class GroupCallbacks(NamedTuple):
@@ -161,6 +171,8 @@ class Group:
             calls = [message.partition(b"\0")[0].decode() for message in messages]
             if _SCRIPTED in calls:
                 self.fail(f"{_SCRIPTED} on rank {calls.index(_SCRIPTED)}", pb.Failure.PEER)
+            if ENDED in calls or RAISED in calls:
+                raise LoopEnded(calls)
             self.fail_mismatch(calls)
         return [message[len(head) :] for message in messages]
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from elf._base.seeding import derive_seed
+from elf._data.fingerprints import SAMPLES, fingerprint_samples
 from elf._data.loader import Loader, Request
 from elf._data.schedule import BatchSchedule, Cursor, describe_split
 from elf._data.shares import LoadBalancer
 from elf._data.source import GlobalBatch
+from elf_proto import elf_pb2 as pb
 
 
 class IndexedSource:
@@ -40,6 +42,10 @@ class IndexedSource:
 
     def describe_live(self) -> dict[str, str]:
         return self._schedule.describe_order()
+
+    def fingerprint(self) -> list[pb.Trait]:
+        seed, indices = self._schedule.seed, self._schedule.spot_checks(SAMPLES)
+        return fingerprint_samples(self._loader, [Request(derive_seed(seed, "check", i), [i]) for i in indices])
 
     def batch(self) -> GlobalBatch:
         schedule, cursor = self._schedule, self._cursor

@@ -83,6 +83,12 @@ class BatchSchedule:
         """The dataset indices at those places in the step's batch."""
         return list(self._epoch_order(cursor.epoch)[cursor.offset + part.start : cursor.offset + part.stop])
 
+    def spot_checks(self, count: int) -> list[int]:
+        """A few indices that the first epoch will use, from all over the dataset."""
+        length, shuffled = self._epoch_length(0), self._shuffle and not self._order
+        places = range(min(count, length)) if shuffled else [(2 * n + 1) * length // (2 * count) for n in range(count)]
+        return list(dict.fromkeys(index for p in places for index in self.indices(Cursor(), range(p, p + 1))))
+
     def _epoch_length(self, epoch: int) -> int:
         length = len(self._epoch_order(epoch)) if self._order else self._length
         if length < (self.batch_size if self._drop_last else 1):

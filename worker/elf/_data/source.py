@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from elf._data.shares import LoadBalancer
+from elf_proto import elf_pb2 as pb
 
 
 class GlobalBatch(NamedTuple):
@@ -47,6 +48,9 @@ class BatchSource(Protocol):
 
     def describe_live(self) -> dict[str, str]:
         """What only live members must agree on."""
+
+    def fingerprint(self) -> list[pb.Trait]:
+        """Loads a few samples, the same on every worker, before this one joins."""
 
     def batch(self) -> GlobalBatch:
         """The one at its position."""

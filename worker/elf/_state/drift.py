@@ -1,30 +1,58 @@
-"""Finds members whose weights have come to differ from rank 0's, and repairs them."""
+"""Finds members whose weights differ from the majority's, and chooses whom each is to be repaired from."""
 
 import json
+from collections import defaultdict
+from collections.abc import Callable
 
 from structlog.typing import FilteringBoundLogger
 
+from elf._base.checksums import digest, word_sums
 from elf._comm.group import Group
-from elf._state.manager import StateManager
+from elf._state.training_state import TrainingState
 
 _TENSORS_SHOWN = 5
 
 
-def digest(state: StateManager) -> int:
-    """One number for all of the weights."""
-    return hash(tuple(state.training.fingerprints().values()))
+class DriftCheck:
+    """In a group of version 1, members sum their parameters' words, and believe rank 0."""
 
+    def __init__(self, training: TrainingState, alert: Callable[[str, str], None], log: FilteringBoundLogger) -> None:
+        self._training, self._alert, self._log = training, alert, log
 
-def repair(group: Group, state: StateManager, log: FilteringBoundLogger) -> None:
-    """Every member calls this once the digests have differed. It says where, and sends rank 0's state."""
-    own = state.training.fingerprints()
-    message = json.dumps([group.name, list(own.values())]).encode()
-    everyone = [json.loads(each) for each in group.exchange("a comparison of weights", message)]
-    oldest, reference = everyone[0]
-    drifted = {rank: 0 for rank, (_, fingerprints) in enumerate(everyone) if fingerprints != reference}
-    for rank in drifted if group.rank == 0 else drifted.keys() & {group.rank}:
-        worker, fingerprints = everyone[rank]
-        tensors = [name for name, a, b in zip(own, fingerprints, reference, strict=False) if a != b]
-        where = {"drifted": worker, "tensors": ", ".join(tensors[:_TENSORS_SHOWN]), "count": len(tensors)}
-        log.warning("weights have drifted, and are being repaired", **where, source=oldest)
-    state.transfer(group, drifted)
+    def digest(self, group: Group) -> int:
+        """One number for all of the weights."""
+        weights = self._training.weights(with_buffers=group.version > 1).values()
+        return digest(weights) if group.version > 1 else hash(tuple(word_sums(weights)))
+
+    def senders(self, group: Group, holders: int) -> dict[int, int]:
+        """Compares the first `holders` ranks. Returns a sound sender for each that has drifted, and for the rest."""
+        if holders > 1 and group.version > 1:
+            own = b"%d" % self.digest(group) if group.rank < holders else b""
+            if len(set(group.exchange("a digest of weights", own)[:holders])) > 1:
+                return self.senders_after_difference(group, holders)
+        return {rank: rank % holders for rank in range(holders, group.size)}
+
+    def senders_after_difference(self, group: Group, holders: int) -> dict[int, int]:
+        """The same, once the digests have differed. It says who has drifted, and where."""
+        weights = self._training.weights(with_buffers=group.version > 1) if group.rank < holders else {}
+        own = [digest([each]) for each in weights.values()] if group.version > 1 else word_sums(weights.values())
+        message = json.dumps([group.name, own]).encode()
+        names, checksums = zip(*map(json.loads, group.exchange("a comparison of weights", message)), strict=True)
+        alike = defaultdict(list)
+        for rank in range(holders):
+            alike[tuple(checksums[rank])].append(rank)
+        sound = max(alike.values(), key=len) if group.version > 1 else [0]  # of equal sets, the oldest member's
+        source, reference = sound[0], checksums[sound[0]]
+        drifted = [rank for rank in range(holders) if checksums[rank] != reference]
+        for rank in drifted if group.rank == source else set(drifted) & {group.rank}:
+            tensors = [name for name, a, b in zip(weights, checksums[rank], reference, strict=False) if a != b]
+            where = {"drifted": names[rank], "tensors": ", ".join(tensors[:_TENSORS_SHOWN]), "count": len(tensors)}
+            self._log.warning("weights have drifted, and are being repaired", **where, source=names[source])
+        if group.rank == source and group.version > 1 and 2 * len(sound) <= holders:
+            reason = (
+                f"the members' weights differ, and there is no majority: {len(sound)} of {holders} have those of "
+                f"{names[source]}, which the job goes on from, and which may be the damaged ones"
+            )
+            self._log.error("no majority", reason=reason)
+            self._alert("no_majority", reason)
+        return {rank: sound[rank % len(sound)] for rank in [*drifted, *range(holders, group.size)]}

@@ -1,15 +1,30 @@
 """The state that must be the same on every member: model, optimizers, scaler and whatever `state=` names."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from elf._base import codec
-from elf._base.tensors import as_bytes, dense, dtype_name
+from elf._base.checksums import digest, word_sums
+from elf._base.tensors import dtype_name, is_plain
+from elf._state.attributes import Attributes
+from elf._state.modules import ModuleState
+from elf._state.optimizers import load_optimizer, regroup
+from elf._state.structure import Structure
 from elf._state.validation import check_model, check_options, device_of
+
+
+class Settings(NamedTuple):
+    """What the user's code is apt to change before a step's inner loop. It is cheap to copy."""
+
+    groups: list[list[dict[str, Any]]]
+    holders: dict[str, Any]
 
 
 class TrainingState:
@@ -25,33 +40,37 @@ class TrainingState:
         check_model(model)
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # so that a checkpoint fits it uncompiled too
         self.optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        self.scaler = scaler
+        self.holders, self.scaler = state, scaler
         self._several_optimizers = isinstance(optimizer, Sequence)
-        self._state = state
         check_options(self.optimizers, state, scaler)
 
-        named = {parameter: name for name, parameter in self.model.named_parameters()}
-        optimized = [p for each in self.optimizers for group in each.param_groups for p in group["params"]]
-        # Such as a temperature that belongs to the loss.
-        self._outside = [parameter for parameter in dict.fromkeys(optimized) if parameter not in named]
-        self.parameters: list[torch.Tensor] = [*named, *self._outside]
-        self._names = [*named.values(), *(f"{i} outside the model" for i in range(len(self._outside)))]
+        self.structure = Structure(self.model, self.optimizers)
+        self.parameters = self.structure.parameters
         self.device = device_of([*self.parameters, *self.model.buffers()])
-        # Indices of parameters that are neither sent nor saved.
-        self._unsent = set() if sync_frozen else {i for i, p in enumerate(named) if not p.requires_grad}
-        codec.encode(self.state_dict()["state"], "state")
+        frozen = {i for i, parameter in enumerate(self.model.parameters()) if not parameter.requires_grad}
+        self._unsent = set() if sync_frozen else frozen  # unless their values change
+        codec.encode({name: holder.state_dict() for name, holder in state.items()}, "state")
+
+    def begin(self) -> None:
+        """Training begins. What changes from now on is the job's doing, and not the script's."""
+        self.structure.accept()
+        self.modules = ModuleState(self.model)
+        self._held_modules = {name: ModuleState(v) for name, v in self.holders.items() if isinstance(v, nn.Module)}
+        self._optimizer_attributes = Attributes(self._custom_optimizers().items())
+        self._frozen_digests = {index: digest([self.parameters[index]]) for index in self._unsent}
 
     def describe(self) -> dict[str, str]:
         """What a checkpoint, too, must agree with."""
+        names, unsent = self.structure.names, sorted(self._unsent)
         description = {
             f"the parameter {name}": f"{dtype_name(p.dtype)}{list(p.shape)}"
-            for name, p in zip(self._names, self.parameters, strict=True)
+            for name, p in zip(names, self.parameters, strict=True)
         }
-        for name, fingerprint in self._fingerprints(sorted(self._unsent)).items():
-            description[f"the frozen parameter {name}"] = f"{fingerprint % 2**64:016x} by fingerprint"
+        for index, checksum in zip(unsent, word_sums(self.parameters[i] for i in unsent), strict=True):
+            description[f"the frozen parameter {names[index]}"] = f"{checksum % 2**64:016x} by fingerprint"
         saved = self.model.state_dict().keys()
         description |= {f"the buffer {name}": "present" for name, _ in self.model.named_buffers() if name in saved}
-        description |= {f"state[{name!r}]": "present" for name in self._state}
+        description |= {f"state[{name!r}]": "present" for name in self.holders}
         description["the optimizer"] = ", ".join(
             f"{type(each).__name__} of {[len(group['params']) for group in each.param_groups]} parameters"
             for each in self.optimizers
@@ -61,50 +80,122 @@ class TrainingState:
     def describe_live(self) -> dict[str, str]:
         """What only live members must agree on, because it shapes their gradients in memory."""
         layout = {"the kind of device": self.device.type, "scaler": "present" if self.scaler else "missing"}
-        for name, parameter in zip(self._names, self.parameters, strict=True):
+        for name, parameter in zip(self.structure.names, self.parameters, strict=True):
             if not parameter.requires_grad:
                 layout[f"requires_grad=False on {name}"] = "set"
             elif not parameter.is_contiguous():
                 layout[f"the order of dimensions in {name}"] = str(parameter.dim_order())
         return layout
 
+    # Sending and saving
+
     def state_dict(self) -> dict[str, Any]:
-        """Shares memory with the live state."""
+        """What torch's own `state_dict`s hold. It shares memory with the live state."""
+        self.structure.refresh()
+        return self._state_dict([i for i in self._unsent if digest([self.parameters[i]]) == self._frozen_digests[i]])
+
+    def _state_dict(self, without: Iterable[int]) -> dict[str, Any]:
         model = self.model.state_dict()
-        for name in self._unsent_names():
+        for name in self._names_in_model(without):
             model.pop(name, None)
         optimizers = [each.state_dict() for each in self.optimizers]
         return {
             "model": model,
             "optimizer": optimizers if self._several_optimizers else optimizers[0],
-            "state": {name: holder.state_dict() for name, holder in self._state.items()},
+            "state": {name: holder.state_dict() for name, holder in self.holders.items()},
             "scaler": self.scaler.state_dict() if self.scaler else None,
-            "other_parameters": [parameter.detach() for parameter in self._outside],
+            "other_parameters": [self.parameters[index].detach() for index in self.structure.outside],
             "requires_grad": [parameter.requires_grad for parameter in self.parameters],
         }
+
+    def check_encodable(self) -> None:
+        """Raises now what a join or a checkpoint would raise later."""
+        codec.encode(self._state_dict(without=self._unsent), "the job's state")
+
+    def extras(self, *, live: bool) -> tuple[dict[str, Any], list[str]]:
+        """The rest of the state, and the names of any attributes that have changed and cannot be carried."""
+        model, left = self.modules.extras(live=live)
+        held = {name: module.extras(live=live) for name, module in self._held_modules.items()}
+        optimizers, left_on_optimizers = self._optimizer_attributes.changed(self._custom_optimizers().items())
+        index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
+        extras = {
+            "model": model,
+            "state": {name: values for name, (values, _) in held.items()},
+            "optimizers": optimizers,
+            "groups": [[[index_of[p] for p in g["params"]] for g in each.param_groups] for each in self.optimizers],
+            "unsent": sorted(self._unsent),
+        }
+        return extras, [*left, *left_on_optimizers, *(name for _, names in held.values() for name in names)]
 
     def reusable(self) -> dict[str, torch.Tensor]:
         """The tensors into which a transfer may write directly, by their path in `state_dict`."""
         values = self.state_dict()
         # Other objects may share their tensors with something that is not to be overwritten.
-        values["state"] = {k: v for k, v in values["state"].items() if isinstance(self._state[k], nn.Module)}
+        values["state"] = {name: values["state"][name] for name in self._held_modules}
         return codec.by_path(codec.encode(values))
 
-    def load_state_dict(self, values: Mapping[str, Any]) -> None:
-        self._unsent -= {index for index in self._unsent if self._names[index] in values["model"]}
-        _fit_buffers(self.model, values["model"])
-        self.model.load_state_dict(values["model"], strict=not self._unsent)
-        states = values["optimizer"] if isinstance(values["optimizer"], list) else [values["optimizer"]]
-        for optimizer, state in zip(self.optimizers, states, strict=True):
-            optimizer.load_state_dict(state)
-        for name, holder in self._state.items():
-            holder.load_state_dict(values["state"][name])
+    def own_objects(self) -> dict[str, Any]:
+        """For `codec.decode`: what this script has made and a decoder cannot, such as a defaultdict's factory."""
+        return codec.typed_objects({"state": {name: holder.state_dict() for name, holder in self.holders.items()}})
+
+    def load_state_dict(self, values: Mapping[str, Any], *, live: bool) -> None:
+        """Takes `state_dict`, with `extras` under that key unless it is from an earlier release."""
+        extras, structure = values.get("extras"), self.structure
+        structure.refresh()
+        sent = {index for index in self._unsent if structure.names[index] in values["model"]}
+        self._unsent = self._unsent & set(extras["unsent"]) if extras else self._unsent - sent
+        unsent = set(self._names_in_model(self._unsent))
+        self.modules.load(values["model"], extras and extras["model"], live=live, unsent=unsent)
+        for value in values["other_parameters"][len(structure.outside) :]:  # replaced, and still in an optimizer
+            structure.add_outside(nn.Parameter(value.to(self.device)))
+        for index, value in zip(structure.outside, values["other_parameters"], strict=False):
+            self._load_outside(self.parameters[index], value)
+        weights = [value for value in values["model"].values() if isinstance(value, torch.Tensor)]
+        move_to = self.device if self.device.type == "cuda" and all(each.is_cpu for each in weights) else None
+        self._load_optimizers(values["optimizer"], extras, move_to if weights else None)
+        for name, holder in self.holders.items():
+            if name in self._held_modules:
+                self._held_modules[name].load(values["state"][name], extras and extras["state"][name], live=live)
+            elif isinstance(holder, Optimizer):
+                load_optimizer(holder, values["state"][name], move_to)
+            else:
+                holder.load_state_dict(values["state"][name])
         if self.scaler and values["scaler"]:
             self.scaler.load_state_dict(values["scaler"])
-        for parameter, value in zip(self._outside, values["other_parameters"], strict=True):
-            parameter.detach().copy_(value)
-        for parameter, flag in zip(self.parameters, values["requires_grad"], strict=True):
+        for parameter, flag in zip(self.parameters, values["requires_grad"], strict=False):
             parameter.requires_grad_(flag)
+
+    def _load_outside(self, parameter: torch.Tensor, value: torch.Tensor) -> None:
+        if (parameter.shape, parameter.dtype) == (value.shape, value.dtype):
+            parameter.detach().copy_(value)
+        else:
+            parameter.data, parameter.grad = value.to(parameter.device), None
+
+    def _load_optimizers(self, saved: Any, extras: Mapping[str, Any] | None, move_to: torch.device | None) -> None:
+        if extras:
+            for optimizer, groups in zip(self.optimizers, extras["groups"], strict=True):
+                regroup(optimizer, [[self.parameters[index] for index in group] for group in groups])
+            self._optimizer_attributes.load(self._custom_optimizers(), extras["optimizers"])
+        for optimizer, state in zip(self.optimizers, saved if isinstance(saved, list) else [saved], strict=True):
+            load_optimizer(optimizer, state, move_to)
+
+    # From step to step
+
+    def settings(self) -> Settings:
+        groups = [[dict(group) for group in each.param_groups] for each in self.optimizers]
+        small = {name: each for name, each in self.holders.items() if isinstance(each, LRScheduler | SimpleNamespace)}
+        return Settings(groups, {name: each.state_dict() for name, each in small.items()})
+
+    @contextmanager
+    def groups_as_in(self, settings: Settings) -> Iterator[None]:
+        current = [each.param_groups for each in self.optimizers]
+        try:
+            for optimizer, groups in zip(self.optimizers, settings.groups, strict=True):
+                optimizer.param_groups = groups
+            yield
+        finally:
+            for optimizer, groups in zip(self.optimizers, current, strict=True):
+                optimizer.param_groups = groups
 
     def hyperparameters(self) -> list[dict[str, Any]]:
         """Each parameter group's learning rate and the like."""
@@ -114,39 +205,35 @@ class TrainingState:
         for group, values in zip(self._groups(), groups, strict=True):
             group.update(values)
 
+    def learning_rates(self) -> list[float]:
+        """Those that can be read without waiting for a GPU."""
+        return [rate for group in self._groups() if isinstance(rate := group.get("lr"), float)]
+
     def mark_trained(self, indices: Iterable[int]) -> None:
         """Those parameters have had a gradient, so from now on they are sent and saved."""
         if self._unsent:
             self._unsent.difference_update(indices)
 
-    def fingerprints(self) -> dict[str, int]:
-        """A checksum of each parameter that is sent and saved, by name."""
-        return self._fingerprints([index for index in range(len(self.parameters)) if index not in self._unsent])
-
-    def _fingerprints(self, indices: Sequence[int]) -> dict[str, int]:
-        sums = torch.stack([_checksum(self.parameters[index]) for index in indices]).tolist() if indices else []
-        return {self._names[index]: checksum for index, checksum in zip(indices, sums, strict=True)}
+    def weights(self, *, with_buffers: bool) -> dict[str, torch.Tensor]:
+        """What members compare, by name."""
+        self.structure.refresh()
+        names = self.structure.names
+        weights = {names[i]: parameter for i, parameter in enumerate(self.parameters) if i not in self._unsent}
+        for prefix, module in self.model.named_modules() if with_buffers else ():
+            for key, buffer in module._buffers.items():
+                if buffer is not None and key not in module._non_persistent_buffers_set:
+                    weights[f"{prefix}.{key}".lstrip(".")] = buffer
+        return {name: tensor.to(self.device) for name, tensor in weights.items() if is_plain(tensor)}
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self.optimizers for group in each.param_groups]
 
-    def _unsent_names(self) -> list[str]:
-        unsent = {self.parameters[index] for index in self._unsent}
-        return [name for name, p in self.model.named_parameters(remove_duplicate=False) if p in unsent]
+    def _custom_optimizers(self) -> dict[str, object]:
+        custom = [(i, each) for i, each in enumerate(self.optimizers) if not type(each).__module__.startswith("torch.")]
+        return {f"optimizer {number}": optimizer for number, optimizer in custom}
 
-
-def _fit_buffers(model: nn.Module, values: Mapping[str, Any]) -> None:
-    """A forward pass may have given a buffer another shape, which `load_state_dict` would refuse."""
-    for prefix, module in model.named_modules():
-        for name, buffer in module._buffers.items():
-            value = values.get(f"{prefix}.{name}".lstrip("."))
-            if isinstance(value, torch.Tensor) and (buffer is None or buffer.shape != value.shape):
-                module._buffers[name] = torch.empty_like(value, device=None if buffer is None else buffer.device)
-
-
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of its bytes, eight at a time."""
-    data = as_bytes(dense(tensor))
-    if data.storage_offset() % 8 or len(data) % 8:
-        data = nn.functional.pad(data, (0, 8 - len(data) % 8))
-    return data.view(torch.int64).sum()
+    def _names_in_model(self, indices: Iterable[int]) -> list[str]:
+        wanted = {self.parameters[index] for index in indices}
+        return (
+            [name for name, p in self.model.named_parameters(remove_duplicate=False) if p in wanted] if wanted else []
+        )

@@ -24,7 +24,7 @@ def check_model(model: object) -> None:
             )
         if isinstance(module, nn.SyncBatchNorm):
             raise UsageError("SyncBatchNorm needs a fixed group: use BatchNorm with micro_batch_size, or GroupNorm")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         raise UsageError("the model has lazy parameters: run one forward pass before making the Trainer")
 
 

@@ -11,7 +11,9 @@ import torch
 
 from elf._comm.group import Group
 from elf._comm.transfer import broadcast_value
+from elf._sync.buffers import Values
 from elf._sync.context import StepContext, StepResult
+from elf._sync.large_sums import LargeSums
 from elf._sync.metrics import PartMetrics, StepMetrics
 from elf._sync.ordered_sum import OrderedSum
 from elf._sync.reducer import Gradients
@@ -36,6 +38,13 @@ class _Report(NamedTuple):
     gradients: list[Any]
     changed_buffers: list[int]
     wants_hyperparameters: bool
+    # Not in a group of version 1:
+    learning_rates: int | None = None  # their hash
+    written_parameters: Mapping[Any, int] = {}
+    large_sums: Mapping[str, list[Any]] = {}
+
+
+_FIELDS_IN_VERSION_1 = 4
 
 
 class Attempt:
@@ -50,7 +59,8 @@ class Attempt:
         self._sample_weight = sample_weight
         self._parts: list[PartMetrics] = []
         self._ordered = OrderedSum() if context.deterministic else None
-        self._first_buffers: dict[int, torch.Tensor] = {}  # as the batch's first micro-batch left them
+        self._large = LargeSums(deterministic=context.deterministic)
+        self._first_buffers: Values = {}  # as the batch's first micro-batch left them
         self._gradient_report: list[Any] = []
         self._statistics: torch.Tensor | None = None
         self._works: list[Any] = []
@@ -71,6 +81,8 @@ class Attempt:
             raise UsageError("step.backward takes the part's mean loss, as a tensor with one element")
         part, sizes = self._parts[-1], self._workload.part_sizes
         samples = sizes[len(self._parts) - 1]
+        if weight is None and part.weight is None and self._workload.total_parts > 1:
+            self._context.split.inspect_loss(loss)
         part_weight = part.weigh(weight, samples)
         sample_weight = self._agree_on_sample_weight(part_weight / samples)
         if part_weight:
@@ -82,10 +94,12 @@ class Attempt:
 
     def end_part(self) -> None:
         """In a deterministic job each micro-batch starts from the same buffers, and is a term of its own."""
-        if self._ordered is None:
-            return
         context, total = self._context, self._workload.total_parts
         number = self._workload.first_part + len(self._parts) - 1
+        if self._group.version > 1:
+            self._large.add(number, self._parts[-1].take_large())
+        if self._ordered is None:
+            return
         terms = context.reducer.take_local()
         if context.statistics.layers:
             terms[_STATISTICS] = context.statistics.change_in_sequence(1, total - number - 1, total)
@@ -122,21 +136,27 @@ class Attempt:
             return statistics.change_in_sequence(len(sizes), total - first - len(sizes), total)
         return statistics.fraction_of_change(sum(sizes) / batch_size)
 
-    def finish_reduce(self, hyperparameters: Callable[[], Any], *, wants_hyperparameters: bool) -> StepResult:
+    def finish_reduce(
+        self, hyperparameters: Callable[[], Any], learning_rates: Sequence[float], *, wants_hyperparameters: bool
+    ) -> StepResult:
         """When this returns, this member holds all of the step's results, and may vote."""
-        group, reports, of_rank_0 = self._group, [], None
-        if group.size == 1:
-            metrics, seconds = StepMetrics(self._parts), time.monotonic() - self._began
-        else:
-            parts = [part.plain() for part in self._parts]
-            seconds = time.monotonic() - self._began  # only now has the device finished
-            reports = self._exchange_reports(parts, wants_hyperparameters)
-            metrics = StepMetrics([part for report in reports for part in report.parts])
+        group, context, of_rank_0 = self._group, self._context, None
+        parts: list[Any] = self._parts if group.size == 1 else [part.plain() for part in self._parts]
+        seconds = time.monotonic() - self._began  # with several members, only now has the device finished
+        reports = self._exchange_reports(parts, learning_rates, wants_hyperparameters)
+        working = [rank for rank, report in enumerate(reports) if report.parts]
+        changed = sorted({index for report in reports for index in report.changed_buffers})
+        if group.size > 1:
             group.wait(self._works)
         gradients, statistics = self._sum_gradients(reports)
-        buffers = self._share_buffers(reports)
-        if any(report.wants_hyperparameters for report in reports):
-            of_rank_0 = broadcast_value(group, hyperparameters(), 0, "the optimizer's settings")
+        buffers = self._share_buffers(changed, working[0] if group.version > 1 else 0)
+        if group.size > 1:
+            context.writes.reconcile(group, [report.written_parameters for report in reports], working)
+            if any(report.wants_hyperparameters for report in reports):
+                of_rank_0 = broadcast_value(group, hyperparameters(), 0, "the optimizer's settings")
+        large = self._large.total(group, [report.large_sums for report in reports])
+        context.split.check([context.buffers.names[index] for index in changed], shared=len(working) > 1)
+        metrics = StepMetrics([part for report in reports for part in report.parts], large)
         assert self._sample_weight
         scaled_for = self._sample_weight * self._workload.batch_size
         return StepResult(
@@ -147,13 +167,22 @@ class Attempt:
             metrics=metrics,
             sample_weight=self._sample_weight,
             hyperparameters=of_rank_0 if wants_hyperparameters else None,
+            rates_differ=len({each.learning_rates for each in reports if not each.wants_hyperparameters}) > 1,
             compute_seconds=seconds,
         )
 
-    def _exchange_reports(self, parts: list[Any], wants_hyperparameters: bool) -> list[_Report]:
-        changed = list(self._first_buffers) if self._ordered else self._context.buffers.changed()
-        own = json.dumps(_Report(parts, self._gradient_report, changed, wants_hyperparameters)).encode()
-        everyone = json.loads(b"[%b]" % b",".join(self._group.exchange("the sum of a step", own)))
+    def _exchange_reports(self, parts: list[Any], rates: Sequence[float], wants_hyperparameters: bool) -> list[_Report]:
+        group, context = self._group, self._context
+        if self._ordered:
+            changed = list(self._first_buffers)
+        else:  # comparing waits for the device, so a lone member does it only once
+            changed = context.buffers.changed() if group.size > 1 or context.split.is_new else []
+        news = (hash(tuple(rates)), context.writes.report(), self._large.report())
+        own = _Report(parts, self._gradient_report, changed, wants_hyperparameters, *news)
+        if group.size == 1:
+            return [own]
+        message = json.dumps(own if group.version > 1 else own[:_FIELDS_IN_VERSION_1]).encode()
+        everyone = json.loads(b"[%b]" % b",".join(group.exchange("the sum of a step", message)))
         return [_Report(*fields) for fields in everyone]
 
     def _sum_gradients(self, reports: Sequence[_Report]) -> tuple[Gradients, torch.Tensor | None]:
@@ -163,12 +192,11 @@ class Attempt:
             return sums, sums.pop(_STATISTICS, None)
         return self._context.reducer.finish_reduce([report.gradients for report in reports]), self._statistics
 
-    def _share_buffers(self, reports: Sequence[_Report]) -> dict[int, torch.Tensor]:
-        indices = sorted({index for report in reports for index in report.changed_buffers})
-        if not indices:
+    def _share_buffers(self, indices: list[int], root: int) -> Values:
+        if not indices or self._group.size == 1:
             return self._first_buffers
         own = self._first_buffers if self._ordered else self._context.buffers.copy(indices)
-        buffers: dict[int, torch.Tensor] = broadcast_value(self._group, own, 0, "the model's buffers")
+        buffers: Values = broadcast_value(self._group, own, root, "the model's buffers")
         return buffers
 
     def _satisfy_scaler(self, gradients: Gradients) -> Gradients:

@@ -51,6 +51,13 @@ class BucketedReducer:
         self._sent = 0
         self._last_part = False
 
+    def set_parameters(self, parameters: Sequence[torch.Tensor]) -> None:
+        self.close()
+        self._parameters, self._hooks, self._unhooked = parameters, {}, set(range(len(parameters)))
+        self._expected += [0] * (len(parameters) - len(self._expected))
+        bucketed, self._bucketed = self._bucketed, set()
+        self._lay_out(bucketed)
+
     def begin(self, group: Group) -> None:
         for parameter in self._parameters:
             parameter.grad = None

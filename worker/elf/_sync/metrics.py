@@ -4,13 +4,15 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from elf_proto._errors import UsageError
+
+_LARGE_ELEMENTS = 1024
 
 
 class PartMetrics:
@@ -38,13 +40,18 @@ class PartMetrics:
         self._losses.append(loss.detach())
 
     def add(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not value.is_complex():
             value = value.detach().to(torch.float64 if value.is_floating_point() else torch.int64, copy=True)
         elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-            value = torch.tensor(value.tolist(), dtype=torch.float64 if value.dtype.kind == "f" else torch.int64)
+            value = torch.from_numpy(np.array(value, np.float64 if value.dtype.kind == "f" else np.int64))
         elif not isinstance(value, numbers.Real):
-            raise UsageError(f"step.add takes numbers and tensors, but {name} is a {type(value).__name__}")
+            raise UsageError(f"step.add takes real numbers and tensors of them, but {name} is a {type(value).__name__}")
         self._sums[name] = self._sums.get(name, 0) + value
+
+    def take_large(self) -> dict[str, torch.Tensor]:
+        """Hands over the sums that JSON would be slow for."""
+        names = [n for n, v in self._sums.items() if isinstance(v, torch.Tensor) and v.numel() > _LARGE_ELEMENTS]
+        return {name: self._sums.pop(name) for name in names}
 
     def plain(self) -> list[Any]:
         """As JSON can carry it. This waits for the device."""
@@ -53,11 +60,16 @@ class PartMetrics:
 
 
 class StepMetrics:
-    """Of the whole batch. Each part is a `PartMetrics`, or its plain form."""
+    """Of the whole batch. Each part is a `PartMetrics`, or its plain form. `large` are summed already."""
 
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[Any], large: Mapping[str, torch.Tensor]) -> None:
+        self._parts, self._large = parts, large
         self.weight: float = sum((p.weight or 0.0) if isinstance(p, PartMetrics) else p[0] for p in parts)
+
+    @property
+    def is_read(self) -> bool:
+        """Whether its numbers have been fetched from the device."""
+        return "_plain" in vars(self)
 
     @functools.cached_property
     def _plain(self) -> list[list[Any]]:
@@ -70,7 +82,7 @@ class StepMetrics:
 
     @functools.cached_property
     def totals(self) -> dict[str, Any]:
-        terms: dict[str, list[Any]] = {}
+        terms: dict[str, list[Any]] = {name: [total.cpu()] for name, total in self._large.items()}
         for _, _, sums in self._plain:
             for name, value in sums.items():
                 terms.setdefault(name, []).append(

@@ -5,7 +5,7 @@ lie within its share, at most 2 log2(M) of them, and every member then does the 
 """
 
 import functools
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -13,7 +13,7 @@ from elf._comm.group import Group
 from elf._comm.transfer import broadcast_value
 from elf._sync.reducer import accumulate
 
-Terms: TypeAlias = dict[int, torch.Tensor]
+Terms: TypeAlias = dict[Any, torch.Tensor]
 
 
 class _Subtree(NamedTuple):

@@ -13,6 +13,9 @@ Gradients: TypeAlias = dict[int, torch.Tensor]  # by the index of their paramete
 class Reducer(Protocol):
     """An attempt calls these in order. Between `begin` and `end` the parameters have no `grad`."""
 
+    def set_parameters(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Between attempts: some may have been replaced, resized, cast or added at the end."""
+
     def begin(self, group: Group) -> None:
         """Clears the gradients for a new attempt."""
 

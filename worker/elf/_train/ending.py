@@ -13,7 +13,8 @@ from elf._state.manager import StateManager
 from elf._sync.context import StepContext
 from elf._train.progress import ProgressReporter
 from elf._train.record import Stage, StepRecord
-from elf_proto._errors import CheckpointError, Evicted, JobFailed
+from elf._train.rounds import SPOILED, Rounds
+from elf_proto._errors import CheckpointError, ElfError, Evicted, JobFailed, UsageError
 
 _LINE_CHARS = 150  # leaves room for the indices in what the controller is told
 _NOT_FINAL = "the job went on without this worker, so its `break` did not end the job and its weights are not final"
@@ -23,26 +24,35 @@ class Ending:
     def __init__(
         self,
         participant: Participant,
+        rounds: Rounds,
         context: StepContext,
         state: StateManager,
         leave_handler: LeaveHandler,
         progress: ProgressReporter,
         log: FilteringBoundLogger,
     ) -> None:
-        self._participant, self._context, self._state = participant, context, state
+        self._participant, self._rounds, self._context, self._state = participant, rounds, context, state
         self._leave_handler, self._progress, self._log = leave_handler, progress, log
         self.over = False
+        self._unsaved: CheckpointError | None = None
 
-    def finish(self) -> None:
-        """Saves the final state and ends the job for all, unless it has gone on without this worker."""
-        self._participant.end_deadline()
-        self.save_if_possible(final=True)
+    def finish(self, exception_at: str | None = None) -> None:
+        """Compares and saves the final state, and ends the job for all, unless it has gone on without this worker."""
+        if not self._rounds.compare_final_weights(raised=exception_at is not None):
+            raise _caught(exception_at)
+        self._require_unspoiled()
+        if exception_at:
+            self._log.warning("finishing, since an exception has left the loop of every member", at=exception_at)
+        self._state.confirm()
+        self._save_final()
         self._participant.finish()
 
     def conclude(self, *, alone: bool) -> None:
         """There is no next step for this worker."""
         outcome = self._participant.outcome
         if outcome is Outcome.FINISHED or self._state.is_final:
+            self._require_unspoiled()
+            self._save_final()  # in case the member that ended the job could not
             self._close()
         elif outcome is Outcome.TOO_LATE:
             self._close()
@@ -53,15 +63,18 @@ class Ending:
             if not self._leave_handler.ends_quietly:
                 raise self._leave_handler.exception()
 
-    def stop_at(self, step: StepRecord | None) -> None:
+    def stop_at(self, step: StepRecord | None, exception_at: str | None) -> None:
         """The user has left the loop at `step`, which ends the job for all."""
         if self.over:
             return
         if step:
             if step.stage is Stage.RUNNING:
+                if exception_at:
+                    raise _caught(exception_at)
                 step.require_committed()
-            self._state.confirm()
-            self.finish()
+            if not exception_at:
+                self._state.confirm()
+            self.finish(exception_at)
         self._close()
         if step and self._participant.outcome is not Outcome.FINISHED:
             raise self._leave_handler.exception() if self._participant.leaving else Evicted(_NOT_FINAL)
@@ -87,19 +100,51 @@ class Ending:
             self.save_if_possible()
         self._close()
 
-    def save_if_possible(self, *, final: bool = False) -> None:
+    def save_if_possible(self) -> None:
+        if error := self._try_to_save(final=False):
+            self._log.error("checkpoint failed", reason=str(error))
+
+    def _save_final(self) -> None:
+        self._participant.end_deadline()
+        if (error := self._try_to_save(final=True)) is None:
+            self._unsaved = None
+        elif self._unsaved is None:
+            folder = self._state.rescue()
+            where = f"It is in {folder} instead" if folder else "No other place could be written either"
+            self._unsaved = CheckpointError(f"the job has finished, but its final checkpoint failed: {error}. {where}")
+            self._log.error("the final checkpoint failed", reason=str(self._unsaved))
+            self._participant.alert("checkpoint", str(self._unsaved))
+
+    def _try_to_save(self, *, final: bool) -> Exception | None:
         try:
             self._context.drop()
             if self._participant.check_gpu():
-                self._state.ensure_saved()
-        except (CheckpointError, RuntimeError) as error:  # the latter from a GPU that has failed
-            self._log.error("the final checkpoint failed" if final else "checkpoint failed", reason=str(error))
+                self._state.ensure_saved(final=final)
+        except (CheckpointError, UsageError, RuntimeError) as error:  # the last from a GPU that has failed
+            return error
+        return None
+
+    def require_result(self) -> None:
+        """At the end of the `with` block, so that the user's own saving in it still runs."""
+        if self._unsaved and self._try_to_save(final=True):  # another member may have written it since
+            raise self._unsaved
+
+    def _require_unspoiled(self) -> None:
+        if self._state.is_spoiled:
+            raise ElfError(f"{SPOILED}, so its weights are not final")
 
     def _close(self) -> None:
         self.over = True
         self._participant.end_deadline()
         self._leave_handler.defer_signals(False)
         self._progress.close()
+
+
+def _caught(place: str | None) -> ElfError:
+    return ElfError(
+        f"an exception left this worker's loop at {place}, and was caught inside the `with` block. That counts as a "
+        "crash, and its weights are not final. To end the job for all, use `break` after the inner loop"
+    )
 
 
 def _summary(error: Exception) -> str:

@@ -26,6 +26,7 @@ from elf._protocol.member import Outcome, Position
 from elf._state.manager import StateManager
 from elf._sync.attempt import Attempt, Workload
 from elf._sync.context import StepContext, StepResult
+from elf._train.advice import Advice
 from elf._train.config import LoopConfig
 from elf._train.ending import Ending
 from elf._train.progress import ProgressReporter
@@ -63,7 +64,10 @@ class StepEngine:
         self._participant, self._source, self._context, self._state = participant, source, context, state
         self._leave_handler, self._progress, self._config, self._log = leave_handler, progress, config, log
         self._rounds = Rounds(participant, source, state, config, log)
-        self._ending = Ending(participant, context, state, leave_handler, progress, log)
+        self._ending = Ending(participant, self._rounds, context, state, leave_handler, progress, log)
+        self.advice = Advice(state.training, participant, log, micro_batches=context.micro_batches)
+        self._model_scans = state.training.structure.scans
+        self._steps_done = 0
         self._step: StepRecord | None = None
         self._work: _Work | None = None
         self._times_restored = self._members_lost = 0  # at the start of this step, and during it
@@ -93,7 +97,9 @@ class StepEngine:
     def begin_step(self) -> StepRecord | None:
         """None at the job's end, or after the user's own `leave()`. Any other ending raises."""
         if not self._begin_round():
+            self.advice.on_end()
             return None
+        self._state.begin_step()
         self.seed("before", self._source.step)
         self._step = StepRecord(self._source.batch())
         self._times_restored, self._members_lost = self._state.times_restored, 0
@@ -105,6 +111,9 @@ class StepEngine:
         self._step.require_committed()
         self._step = None
         self._state.confirm()
+        self._steps_done += 1
+        if self._steps_done.bit_count() == 1:  # state grows, an optimizer's in its first step
+            self._state.check_portable()
         every, source = self._config.checkpoint_every, self._source
         due = every and source.step % every == 0 and not source.exhausted
         if due and self.is_leader and self._participant.check_gpu():
@@ -171,19 +180,25 @@ class StepEngine:
         return False
 
     def _begin_attempt(self, step: StepRecord, group: Group) -> _Work:
+        self._state.follow_changes()
+        if (scans := self._state.training.structure.scans) != self._model_scans:
+            self._model_scans = scans
+            self._context.on_model_changed()
+        self.advice.on_attempt()
         share = self._rounds.balancer.share(step.batch.size)
         workload = Workload(step.batch.size, [len(part) for part in share.parts], share.first, share.total)
         return _Work(Attempt(self._context, group, workload, self._state.sample_weight), enumerate(share.parts))
 
     def _reduce_and_vote(self, step: StepRecord, round_: Round, attempt: Attempt) -> StepResult | None:
         source, state, group = self._source, self._state, round_.group
-        with until_lost():
+        with until_lost(group):
             attempt.start_reduce()
             if group.device.type == "cuda" and group.size > 1:
                 source.prefetch(self._rounds.balancer)  # while the GPU finishes the backward pass
             # What the user's code set before the inner loop, such as a learning rate, was lost in a restore.
             restored = state.times_restored != self._times_restored
-            result = attempt.finish_reduce(state.training.hyperparameters, wants_hyperparameters=restored)
+            rates = state.training.learning_rates()
+            result = attempt.finish_reduce(state.training.hyperparameters, rates, wants_hyperparameters=restored)
             if self._participant.commit(round_, Position(source.step + 1, source.samples + step.batch.size)):
                 return result
         return None
@@ -192,9 +207,12 @@ class StepEngine:
         self._state.commit(result)
         self._context.commit(result)
         step.commit(result.metrics)
+        self.advice.on_commit(step.batch.step, round_, result)
         self.seed("after", step.batch.step)
         self._rounds.balancer.record(result.compute_seconds)
         self._progress.report(self._source, round_, result)
+        if round_.group.size > 1 or round_.group.device.type == "cpu" or result.metrics.is_read:
+            self.advice.on_loss(step.batch.step, round_, result.metrics.loss)  # never at the cost of a wait for the GPU
 
     def _suspect(self, step: StepRecord) -> None:
         """A sample that kills a process outright would kill the survivors next, with no chance to save or say."""
@@ -214,9 +232,15 @@ class StepEngine:
 
     # Endings other than the last step
 
-    def stop(self) -> None:
-        """The user has left the loop, which ends the job for all."""
-        self._ending.stop_at(self._step)
+    def stop(self, exception_at: str | None = None) -> None:
+        """The user has left the loop, which ends the job for all. By a caught exception, all must have left it."""
+        if not self.ended:
+            self.advice.on_end()
+        self._ending.stop_at(self._step, exception_at)
+
+    def require_result(self) -> None:
+        """Raises if the job has finished without its final checkpoint."""
+        self._ending.require_result()
 
     def abandon(self, error: BaseException | None) -> None:
         """Leaves the job to the others, unless it has ended."""

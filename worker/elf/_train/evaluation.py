@@ -29,17 +29,17 @@ class Evaluation:
         self._numbers = range(-(-length // size))
         self._results: dict[int, dict[str, Any]] = {}
 
-    def run(self, group: Group) -> None:
+    def run(self, group: Group, progress: Callable[[], None]) -> None:
         call = f"trainer.evaluate() of {self._length} samples in micro-batches of {self._size}"
         self._share(group, call, self._results)
         missing = self._missing()
         share = even_share(len(missing), group.rank, group.size)
         own = missing[share.start : share.stop]
-        self._compute(own, lambda: group.error is not None)
+        self._compute(own, lambda: group.error is not None, progress)
         self._share(group, "the results of an evaluation", {n: self._results[n] for n in own if n in self._results})
 
-    def run_alone(self) -> None:
-        self._compute(self._missing(), lambda: False)
+    def run_alone(self, progress: Callable[[], None]) -> None:
+        self._compute(self._missing(), lambda: False, progress)
 
     def totals(self) -> dict[str, Any]:
         totals: dict[str, Any] = {}
@@ -66,10 +66,11 @@ class Evaluation:
         for message in group.exchange(call, codec.dumps(results, "the evaluation's result")):
             self._results |= codec.loads(message, self._device)
 
-    def _compute(self, numbers: Sequence[int], lost: Callable[[], bool]) -> None:
+    def _compute(self, numbers: Sequence[int], lost: Callable[[], bool], progress: Callable[[], None]) -> None:
         for place, number in enumerate(numbers):
             if lost():
                 return
+            progress()
             following = itertools.islice(numbers, place + 1, None)
             batch = self._loader.load(self._request(number), map(self._request, following))
             seed_generators(derive_seed(self._seed, "forward", number), self._device)

@@ -1,20 +1,27 @@
-"""Gets the members ready for a round: joiners have the state, all are at one step, and the batch is divided."""
+"""Gets the members ready for a round: joiners have the state, all are at one step, and the batch is divided.
+
+It also holds the last round, in which they compare their final weights. A member whose loop has ended asks for that,
+and the others take part when they reach the next barrier or their own end.
+"""
 
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from structlog.typing import FilteringBoundLogger
 
 from elf._client.participant import Participant, Round
-from elf._comm.group import CallMismatch, Group
+from elf._comm.group import ENDED, RAISED, CallMismatch, Group, LoopEnded
 from elf._data.shares import LoadBalancer
 from elf._data.source import BatchSource
 from elf._protocol.member import Outcome
-from elf._state import drift
+from elf._state.drift import DriftCheck
 from elf._state.manager import StateManager
 from elf._train.config import LoopConfig
+from elf_proto import elf_pb2 as pb
 from elf_proto._errors import CollectiveError, Evicted, UsageError
+
+SPOILED = "a failed repair has overwritten part of this worker's state"
 
 _BARRIER = struct.Struct("<dq")  # a member's pace, and a digest of its weights
 
@@ -29,8 +36,10 @@ class Rounds:
         log: FilteringBoundLogger,
     ) -> None:
         self._participant, self._source, self._state, self._config, self._log = participant, source, state, config, log
+        self._drift = DriftCheck(state.training, participant.alert, log)
         self.newest: Round | None = None
         self.balancer: LoadBalancer  # the newest round's generation has its own
+        self._barriers = 0  # in that generation
 
     def begin_step(self) -> Round | None:
         """A round in which every member has the state and is about to train on it. None if there will be none."""
@@ -41,50 +50,102 @@ class Rounds:
                 break
             group = round_.group
             if not round_.has_joiners or group.rank < group.holders:
+                if state.is_spoiled:
+                    participant.start_over(SPOILED)
+                    continue
                 state.confirm()
-            with until_lost():
+            with until_lost(group):
                 if round_.has_joiners:
-                    state.transfer(group, group.state_senders)
+                    state.transfer(group, self._drift.senders(group, group.holders))
                     participant.commit(round_)
-                elif not self._source.exhausted:
-                    self._barrier(group)
+                elif not self._source.exhausted and self._barrier(round_):
                     return round_
         return None
 
     def repeat(self, work: Callable[[Group], None]) -> bool:
-        """Between steps: runs `work` until it is committed. False if this worker is no longer a member."""
+        """Between steps: runs `work` until it is committed. False if the job has ended, or this membership has."""
         while round_ := self._begin(training=False):
-            with until_lost():
-                work(round_.group)
+            with until_lost(round_.group):
+                try:
+                    work(round_.group)
+                except LoopEnded as mismatch:
+                    if ENDED in mismatch.calls:
+                        return False
+                    raise
                 if self._participant.commit(round_):
                     return True
         return False
+
+    def compare_final_weights(self, *, raised: bool) -> bool:
+        """This member's loop has ended. If an exception ended it, and not the others' too, this returns False."""
+        while not self._state.is_spoiled and (round_ := self._begin(training=False)):
+            group = round_.group
+            if group.size == 1 or group.version == 1:
+                break
+            with until_lost(group):
+                try:
+                    group.exchange(RAISED if raised else ENDED)
+                except LoopEnded as mismatch:
+                    if raised:
+                        return False
+                    if not self._all_can_compare(mismatch):
+                        continue
+                if self._repair_final_weights(round_):
+                    break
+        return True
+
+    def _all_can_compare(self, mismatch: LoopEnded) -> bool:
+        """A member that is in an evaluation, say, may have other weights swapped in. It will come later."""
+        return set(mismatch.calls) <= {ENDED, self._barrier_call}
+
+    def _repair_final_weights(self, round_: Round) -> bool:
+        if senders := self._drift.senders(round_.group, round_.group.size):
+            self._state.transfer(round_.group, senders)
+            return self._participant.commit(round_)  # or a finish could cut the transfer short
+        return True
 
     def _begin(self, *, training: bool) -> Round | None:
         if round_ := self._participant.begin(training=training):
             if self.newest is None or round_.group is not self.newest.group:
                 micro_batch_size, balance = self._config.micro_batch_size, self._config.balance
                 self.balancer = LoadBalancer(round_.rank, round_.world_size, micro_batch_size, balance=balance)
+                self._barriers = 0
             self.newest = round_
         return round_
 
-    def _barrier(self, group: Group) -> None:
-        """Before the user's code sees a step: after this it is certain that no member ended the job at the last."""
+    @property
+    def _barrier_call(self) -> str:
+        return f"step {self._source.step}"
+
+    def _barrier(self, round_: Round) -> bool:
+        """Before the user's code sees a step. If true, it is certain that no member ended the job at the last."""
+        group, batch_size = round_.group, self._source.batch_size
         if group.size == 1:
-            return
-        step, batch_size, every = self._source.step, self._source.batch_size, self._config.drift_every
-        digest = drift.digest(self._state) if every and step % every == 0 else 0
-        answers = group.exchange(f"step {step}", _BARRIER.pack(self.balancer.pace(), digest))
+            return True
+        digest = self._drift.digest(group) if self._is_comparison_due(group) else 0
+        try:
+            answers = group.exchange(self._barrier_call, _BARRIER.pack(self.balancer.pace(), digest))
+        except LoopEnded as mismatch:
+            if self._all_can_compare(mismatch):
+                self._repair_final_weights(round_)
+            return False
+        self._barriers += 1
         paces, digests = zip(*map(_BARRIER.unpack, answers), strict=True)
         if len(set(digests)) > 1:
-            drift.repair(group, self._state, self._log)
+            self._state.transfer(group, self._drift.senders_after_difference(group, group.size))
         if self.balancer.rebalance(paces, batch_size):
             samples = sum(map(len, self.balancer.share(batch_size).parts))
             self._log.info("new share", reason="the members' speeds differ", samples=samples)
+        return True
+
+    def _is_comparison_due(self, group: Group) -> bool:
+        """Also after a generation's first step, which shows at once what a joiner's script does otherwise."""
+        every = self._config.drift_every
+        return every is not None and (self._source.step % every == 0 or (self._barriers == 1 and group.version > 1))
 
 
 @contextmanager
-def until_lost() -> Iterator[None]:
+def until_lost(group: Group) -> Iterator[None]:
     """Around a round's work. If the round is lost, the block just ends, and the caller begins another."""
     try:
         yield
@@ -93,5 +154,8 @@ def until_lost() -> Iterator[None]:
             f"{error}. Every member must call trainer.evaluate() and trainer.save() after the same steps: "
             "decide by step.index or step.loss, and put only what follows under `if trainer.is_leader`"
         ) from None
+    except LoopEnded as error:
+        with suppress(CollectiveError):  # this member may have begun collectives that can never end
+            group.fail(str(error), pb.Failure.PEER)
     except (CollectiveError, Evicted):
         pass

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import TracebackType
@@ -11,11 +12,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elf._base.files import save_atomically
 from elf._base.seeding import derive_seed, deterministic_algorithms
 from elf._base.settings import optional_whole_number, resolve, seconds, whole_number
 from elf._base.signals import LeaveHandler
+from elf._base.warnings import Warnings
 from elf._client.participant import JobSpec, Participant, Round
 from elf._client.session import Session
 from elf._client.telemetry import Telemetry
@@ -25,9 +28,11 @@ from elf._data.indexed import IndexedSource
 from elf._data.loader import Loader, length_of
 from elf._data.schedule import BatchSchedule, Order
 from elf._data.source import BatchSource
+from elf._protocol.member import Outcome
 from elf._state.checkpoints import Checkpointer
 from elf._state.manager import StateManager
 from elf._state.training_state import TrainingState
+from elf._state.traits import settings_of
 from elf._sync.bucketed import BucketedReducer
 from elf._sync.context import StepContext
 from elf._train.config import LoopConfig
@@ -36,8 +41,13 @@ from elf._train.evaluation import Evaluation, eval_mode
 from elf._train.progress import ProgressReporter
 from elf._train.record import Stage
 from elf._train.step import Step
-from elf_proto._errors import UsageError
+from elf._train.steps import Steps
+from elf_proto._errors import Refused, UsageError
+from elf_proto._limits import MAX_LIST_ENTRIES
 from elf_proto._log import get_logger
+
+# Each as a thread, a controller's address and a job's name.
+_finished_jobs: set[tuple[int, str | None, str]] = set()
 
 
 class Trainer:
@@ -63,6 +73,7 @@ class Trainer:
         deterministic: bool = False,
         leave_timeout: float = 25.0,
         drift_every: int | None = 100,
+        check_data: bool = True,
         balance: bool = True,
         progress: bool = True,
         faults: FaultPlan | None = None,
@@ -81,6 +92,12 @@ class Trainer:
         self._deterministic, self._balance, self._show_progress = deterministic, balance, progress
         settings = resolve(device=self._training.device, **worker_options)
         self._log, self._telemetry = get_logger(worker=settings.name), Telemetry()
+        self._warnings, self._job = Warnings(self._log), (threading.get_ident(), settings.controller, settings.job)
+        # Otherwise no other process can ever need this one's state, or have other data.
+        self._portable = settings.controller is not None or checkpoint_dir is not None
+        self._check_data = check_data and self._portable
+        if self._portable:
+            self._training.check_encodable()
         self._leave_handler = LeaveHandler(lambda reason: self._participant.leave(reason))
         self._participant: Participant = Session(
             settings,
@@ -96,6 +113,7 @@ class Trainer:
         self._resources: ExitStack | None = None
         self._engine: StepEngine | None = None
         self._broken_out = False
+        self._exception_at: str | None = None  # where one has left the loop
 
     def __enter__(self) -> Self:
         if self._resources or self._engine:
@@ -114,13 +132,17 @@ class Trainer:
             if engine := self._engine:
                 try:
                     if error is None:
-                        engine.stop()
+                        engine.stop(self._exception_at)
                 except BaseException as raised:
                     error = raised
                     raise
                 finally:
                     engine.abandon(error)
                     self._leave_handler.defer_signals(True)  # nothing may cut short a checkpoint that is being written
+                if self._participant.outcome is Outcome.FINISHED:
+                    _finished_jobs.add(self._job)
+                if error is None or isinstance(error, NoStepLeft | SystemExit):
+                    engine.require_result()
         return isinstance(error, NoStepLeft)
 
     def steps(
@@ -159,49 +181,75 @@ class Trainer:
         source = IndexedSource(dataset, schedule, self._training.device, loader_options)
         self._resources.callback(source.close)
         self._engine = self._join(self._resources, source, schedule.seed, micro_batch_size)
-        return self._steps(self._engine)
+        return Steps(self._steps(self._engine), self._note_exception)
+
+    def _note_exception(self, place: str | None) -> None:
+        self._exception_at = place
 
     def _join(self, resources: ExitStack, source: BatchSource, seed: int, micro_batch_size: int | None) -> StepEngine:
         """Puts the engine together, and registers this worker with the controller."""
         training, deterministic, log = self._training, self._deterministic, self._log
+        samples = source.fingerprint() if self._check_data else []
+        state = StateManager(training, source, self._checkpointer, log, portable=self._portable, samples=samples)
         reducer = BucketedReducer(training.model, training.parameters, keep_local=deterministic)
         resources.callback(reducer.close)
         context = StepContext(
             training.model,
             training.parameters,
+            training.structure.names,
             training.scaler,
             reducer,
+            self._warnings,
             micro_batches=micro_batch_size is not None,
             deterministic=deterministic,
         )
         for optimizer in training.optimizers:
             resources.enter_context(optimizer.register_step_pre_hook(self._check_update))
+        resources.enter_context(register_optimizer_step_pre_hook(self._note_update))
         if deterministic:
             resources.enter_context(deterministic_algorithms())
 
-        state = self._state = StateManager(training, source, self._checkpointer, log)
+        self._state = state
         live = training.describe_live() | source.describe_live() | self._describe_options(micro_batch_size)
+        traits = [*samples, *settings_of(training.model, training.optimizers, training.holders)][:MAX_LIST_ENTRIES]
         if self._checkpointer:
             resources.callback(self._checkpointer.wait)
         resources.callback(self._participant.close)
-        spec = JobSpec(state.description | live, source.total_steps, self._checkpointer is not None, state.bootstrap)
-        self._leave_handler.defer_signals(True)  # from its hello on, the job may count on this worker
-        try:
-            self._participant.join(spec)
-        except BaseException:
-            self._leave_handler.defer_signals(False)
-            raise
+        resumable = self._checkpointer is not None
+        self._register(JobSpec(state.description | live, source.total_steps, resumable, state.bootstrap, traits))
 
         balance = self._balance and not context.needs_even_shares
         config = self._config = LoopConfig(seed, micro_batch_size, self._checkpoint_every, self._drift_every, balance)
         progress = ProgressReporter(self._telemetry, log, source.total_steps, visible=self._show_progress)
-        return StepEngine(self._participant, source, context, state, self._leave_handler, progress, config, log)
+        engine = StepEngine(self._participant, source, context, state, self._leave_handler, progress, config, log)
+        if self._portable:
+            engine.advice.check_schedulers()
+        return engine
 
-    def _steps(self, engine: StepEngine) -> Iterator[Step]:
+    def _register(self, spec: JobSpec) -> None:
+        self._leave_handler.defer_signals(True)  # from its hello on, the job may count on this worker
+        try:
+            self._participant.join(spec)
+        except BaseException as error:
+            self._leave_handler.defer_signals(False)
+            if isinstance(error, Refused):
+                self._refuse_second_run()
+            raise
+        if self._participant.outcome is Outcome.TOO_LATE:
+            self._refuse_second_run()
+
+    def _refuse_second_run(self) -> None:
+        if self._job in _finished_jobs:
+            raise UsageError(
+                f"this process has already finished the job {self._job[-1]!r}: give the second Trainer a job= of its "
+                "own, or make both one job, with final=False in the first call of steps()"
+            ) from None
+
+    def _steps(self, engine: StepEngine) -> Generator[Step, None, None]:
         while record := engine.begin_step():
             try:
                 yield Step(engine, record)
-            except GeneratorExit:  # a `break`, or an exception: only the `with` block can tell which
+            except GeneratorExit:  # a `break`, or an exception: `Steps` and the `with` block can tell which
                 self._broken_out = True
                 raise
             engine.end_step()
@@ -217,8 +265,8 @@ class Trainer:
         length, size = length_of(dataset), whole_number("micro_batch_size", micro_batch_size)
         with closing(Loader(dataset, device, loader_options)) as loader, eval_mode(self._training.model):
             evaluation = Evaluation(loader, length, size, fn, derive_seed(self._config.seed, "evaluation"), device)
-            if not engine.run_together(evaluation.run):
-                evaluation.run_alone()
+            if not engine.run_together(lambda group: evaluation.run(group, self._participant.note_progress)):
+                evaluation.run_alone(self._participant.note_progress)
         engine.seed("after an evaluation", self._state.step)
         return evaluation.totals()
 
@@ -231,7 +279,8 @@ class Trainer:
             if group.rank == 0:
                 save_atomically(obj, target)
 
-        if not engine.run_together(write) and self._participant.is_leader:
+        # With no outcome yet, another member has broken out of its loop, and any member may turn out to lead.
+        if not engine.run_together(write) and (self._participant.is_leader or not self._participant.outcome):
             save_atomically(obj, target)
 
     def leave(self) -> None:
@@ -250,6 +299,9 @@ class Trainer:
     def is_leader(self) -> bool:
         """True on one member: rank 0 while the job runs, and afterwards the one that the controller has named."""
         self._finish_if_broken_out()
+        if self._engine is None or not (self._engine.round or self._engine.ended):
+            advice = "do it in the loop, `if trainer.is_leader and not started:`; see Logging in docs/guide.md"
+            self._warnings.once("trainer.is_leader is false on every worker before its first step", advice)
         return self._engine is not None and self._engine.is_leader
 
     @property
@@ -285,7 +337,11 @@ class Trainer:
     def _finish_if_broken_out(self) -> None:
         # While an exception is on its way out, the loop did not end by a `break`.
         if self._engine and self._broken_out and sys.exception() is None:
-            self._engine.stop()
+            self._engine.stop(self._exception_at)
+
+    def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._engine and self._engine.stage:
+            self._engine.advice.on_update(optimizer)
 
     def _check_update(self, optimizer: Optimizer, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
         stage = self._engine.stage if self._engine else None

@@ -1,0 +1,111 @@
+"""All of a module's state: its `state_dict`, and the modes, attributes and non-persistent buffers that this lacks."""
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from elf._base.tensors import dense, is_plain
+from elf._state.attributes import Attributes
+from elf_proto._errors import UsageError
+
+
+class ModuleState:
+    """Changes count from when this is made."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._attributes = Attributes(module.named_modules())
+        self._buffer_names = {name for name, _ in module.named_buffers()}
+        self._caches = {name: _mark(buffer) for name, buffer in self._non_persistent()}
+
+    def extras(self, *, live: bool) -> tuple[dict[str, Any], list[str]]:
+        """What its `state_dict` lacks, and the names of the attributes that cannot be carried.
+
+        A `live` member also gets the non-persistent buffers that have not changed, since they may be random.
+        """
+        modules = list(self._module.named_modules())
+        attributes, left = self._attributes.changed(modules)
+        caches = {
+            name: buffer.detach()
+            for name, buffer in self._non_persistent()
+            if live or self._caches.get(name) != _mark(buffer)
+        }
+        modes = {name: module.training for name, module in modules}
+        buffers = [name for name, _ in self._module.named_buffers() if name not in self._buffer_names]
+        return {"training": modes, "attributes": attributes, "buffers": buffers, "non_persistent_buffers": caches}, left
+
+    def changes(self) -> dict[str, Any]:
+        """Something comparable for each plain attribute and non-persistent buffer that is not as it was."""
+        attributes, _ = self._attributes.changed(self._module.named_modules())
+        plain = {f"{name}.{key}".lstrip("."): v for name, own in attributes.items() for key, v in own.items()}
+        return plain | {name: _mark(buffer) for name, buffer in self._non_persistent()}
+
+    def load(
+        self, values: Mapping[str, Any], extras: Mapping[str, Any] | None, *, live: bool, unsent: Container[str] = ()
+    ) -> None:
+        """`extras` is None from an earlier release. A resume keeps this script's memory format."""
+        modules = dict(self._module.named_modules(remove_duplicate=False))
+        buffers = set(extras["buffers"] if extras else ())
+        for name, value in values.items():
+            prefix, _, key = name.rpartition(".")
+            if prefix in modules and isinstance(value, torch.Tensor) and is_plain(value):
+                if name in buffers and key not in modules[prefix]._buffers:  # the job has registered it since
+                    vars(modules[prefix]).pop(key, None)
+                    modules[prefix].register_buffer(key, None)
+                _make_room(modules[prefix], key, value, same_strides=live)
+        own = self._module.state_dict()
+        if extras and (odd := sorted(name for name in own.keys() ^ values.keys() if name not in unsent)):
+            raise UsageError(
+                f"the job's model and this script's differ in {', '.join(odd[:5])}, which was added or removed during "
+                "training: build the whole model before the Trainer, and freeze what is not yet to be trained"
+            )
+        if unsent:
+            self._module.load_state_dict(values, strict=False)
+        else:
+            self._module.load_state_dict(values)
+        if extras:
+            self._load_extras(modules, extras)
+
+    def _load_extras(self, modules: Mapping[str, nn.Module], extras: Mapping[str, Any]) -> None:
+        for name in extras["training"].keys() & modules.keys():
+            modules[name].training = extras["training"][name]
+        self._attributes.load(dict(self._module.named_modules()), extras["attributes"])
+        for name, value in extras["non_persistent_buffers"].items():
+            prefix, _, key = name.rpartition(".")
+            if (module := modules.get(prefix)) is None:
+                continue
+            own = module._buffers.get(key)
+            if own is None or (own.shape, own.dtype) != (value.shape, value.dtype):
+                vars(module).pop(key, None)
+                module.register_buffer(key, value.to(value.device if own is None else own.device), persistent=False)
+            elif not torch.equal(own, value.to(own.device)):
+                module._buffers[key] = value.to(own.device)
+
+    def _non_persistent(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for prefix, module in self._module.named_modules():
+            for key in sorted(module._non_persistent_buffers_set):
+                if (buffer := module._buffers.get(key)) is not None and is_plain(buffer):
+                    yield f"{prefix}.{key}".lstrip("."), buffer
+
+
+def _mark(buffer: torch.Tensor) -> tuple[int, int]:
+    return id(buffer), 0 if buffer.is_inference() else buffer._version
+
+
+def _make_room(module: nn.Module, key: str, value: torch.Tensor, *, same_strides: bool) -> None:
+    """Training may have given a tensor another shape or type, which `load_state_dict` would refuse or cast."""
+    parameter = module._parameters.get(key)
+    own = module._buffers.get(key) if parameter is None else parameter
+    if own is None:
+        if key in module._buffers:
+            module._buffers[key] = torch.empty_like(value)
+        return
+    other_strides = same_strides and is_plain(own) and dense(own).stride() != value.stride()
+    if (own.shape, own.dtype) != (value.shape, value.dtype) or other_strides:
+        room = torch.empty_like(value, device=own.device)
+        if parameter is None:
+            module._buffers[key] = room
+        else:
+            parameter.data, parameter.grad = room, None

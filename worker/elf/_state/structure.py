@@ -1,0 +1,113 @@
+"""Which parameters a job has. The user may replace, resize, cast and regroup them between steps."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+_LAYOUT = operator.attrgetter("shape", "dtype")
+_ADVICE = "make it before the Trainer, and leave it frozen or unused until it is wanted"
+
+
+class Structure:
+    """A parameter's index in `parameters` is the same on every member, and passes to whatever replaces it."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self.parameters: list[torch.Tensor] = []
+        self.names: list[str] = []
+        self.outside: list[int] = []  # those that only an optimizer has, such as a loss's temperature
+        self.scans = 0  # rises with each change
+        self._retired: list[torch.Tensor] = []
+        self.accept()
+
+    def accept(self) -> None:
+        """Takes what there is now for what the script builds, and so what a joiner or a resume will have."""
+        self._scan()
+        self._initial_keys = self._parameter_keys()
+        self._initial_modules = dict(self._model.named_modules())
+        self._initial_outside = len(self.outside)
+
+    def refresh(self) -> None:
+        """Follows any change. This runs in every step."""
+        if self._signature() != self._seen:
+            self._scan()
+
+    def _signature(self) -> tuple[Any, ...]:
+        members = itertools.chain.from_iterable(map(dict.values, self._dicts))
+        optimized = [list(map(id, group["params"])) for each in self._optimizers for group in each.param_groups]
+        layouts = [*map(_LAYOUT, self.parameters), *map(torch.Tensor.is_contiguous, self.parameters)]
+        return list(map(id, members)), optimized, list(map(len, self._buffer_dicts)), layouts
+
+    def _scan(self) -> None:
+        named = dict(self._model.named_parameters())
+        in_model, known = set(named.values()), set(self.parameters)
+        for index, (name, parameter) in enumerate(zip(self.names, self.parameters, strict=True)):
+            if parameter not in in_model and name in named and named[name] not in known:
+                self._retired.append(parameter)
+                self.parameters[index] = named[name]
+        known = set(self.parameters)
+        for name, parameter in named.items():
+            if parameter not in known:
+                self._append(name, parameter)
+        optimized = dict.fromkeys(
+            p for each in self._optimizers for group in each.param_groups for p in group["params"]
+        )
+        for parameter in optimized:
+            if parameter not in known and parameter not in in_model:
+                self.add_outside(parameter)
+        self._retired = [parameter for parameter in self._retired if parameter in optimized]
+        self._modules = list(self._model.modules())  # held, so that no id is used again
+        self._dicts: list[Any] = [each for module in self._modules for each in (module._parameters, module._modules)]
+        self._buffer_dicts = [module._buffers for module in self._modules]
+        self.scans += 1
+        self._seen = self._signature()
+
+    def add_outside(self, parameter: torch.Tensor) -> None:
+        self._append(f"{len(self.outside)} outside the model", parameter)
+        self.outside.append(len(self.parameters) - 1)
+
+    def _append(self, name: str, parameter: torch.Tensor) -> None:
+        self.names.append(name)
+        self.parameters.append(parameter)
+
+    def _parameter_keys(self) -> dict[str, bool]:
+        """The parameters' names in a `state_dict`, which wrappers keep as they were, and which of them are trained."""
+        values = self._model.state_dict(keep_vars=True)
+        return {key: value.requires_grad for key, value in values.items() if isinstance(value, nn.Parameter)}
+
+    # What a joiner or a resume could not follow, since it has only what the script builds
+
+    def obstacle(self) -> str | None:
+        """A change that surely matters."""
+        keys, modules = self._parameter_keys(), dict(self._model.named_modules())
+        for key in self._initial_keys.keys() - keys.keys():
+            return (
+                f"the parameter {key} was removed or renamed during training: apply pruning, parametrizations and the "
+                "like before the Trainer is made, and change only their masks or values later"
+            )
+        for key, trained in keys.items():
+            if trained and key not in self._initial_keys:
+                return f"the parameter {key} was added to the model during training: {_ADVICE}"
+        for index in self.outside[self._initial_outside :]:
+            if not any(self.parameters[index] is retired for retired in self._retired):
+                shape = list(self.parameters[index].shape)
+                return f"a parameter of shape {shape} that is not the model's was added to the optimizer: {_ADVICE}"
+        present = set(modules.values())
+        for name, module in self._initial_modules.items():
+            if module not in present and type(modules.get(name)) is not type(module):
+                return (
+                    f"the module {name}, a {type(module).__name__}, was removed or replaced by another kind during "
+                    "training: keep both in the model, and choose between them by step.index or an attribute"
+                )
+        return None
+
+    def doubt(self) -> str | None:
+        """A change that may be harmless."""
+        added = [name for name, _ in self._model.named_modules() if name not in self._initial_modules]
+        added += [key for key in self._parameter_keys() if key not in self._initial_keys]
+        return f"{added[0]} was added to the model during training: {_ADVICE}" if added else None
