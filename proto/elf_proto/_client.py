@@ -7,6 +7,7 @@ import grpc
 
 from elf_proto._address import Address
 from elf_proto._errors import ControllerError, UsageError
+from elf_proto._paths import expand_home
 from elf_proto.elf_pb2_grpc import ControllerStub
 
 TOKEN_HEADER = "authorization"
@@ -52,7 +53,7 @@ class Client:
         target = f"dns:///{self.address}"
         if authority := os.environ.get("ELF_TLS_CA"):
             try:
-                credentials = grpc.ssl_channel_credentials(Path(authority).read_bytes())
+                credentials = grpc.ssl_channel_credentials(Path(expand_home(authority)).read_bytes())
             except OSError as error:
                 raise UsageError(f"cannot read ELF_TLS_CA: {error}") from None
             self._channel, self._tls = grpc.secure_channel(target, credentials, _OPTIONS), True

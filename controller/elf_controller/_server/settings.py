@@ -1,6 +1,7 @@
 """A controller's settings, checked before anything is opened."""
 
 import math
+import numbers
 from dataclasses import dataclass
 from os import PathLike
 from typing import Self
@@ -9,6 +10,7 @@ from elf_controller._server.security import Tls, TokenAuth
 from elf_proto._address import Address
 from elf_proto._client import prepare_grpc
 from elf_proto._errors import UsageError
+from elf_proto._paths import expand_home
 
 DEFAULT_LEASE = 10.0
 
@@ -35,11 +37,12 @@ class Settings:
         insecure: bool = False,
     ) -> Self:
         """From the arguments of `create_controller`, and `ELF_TOKEN`."""
-        if not (isinstance(lease, int | float) and 0 < lease < math.inf):
+        if not (isinstance(lease, numbers.Real) and 0 < float(lease) < math.inf):
             raise UsageError(f"the lease must be a positive number of seconds, not {lease!r}")
         listen, web, auth = Address.parse(address), None if http is None else Address.parse(http), TokenAuth()
         for exposed in filter(None, (listen, web)):
             auth.check_exposure(exposed, insecure)
         prepare_grpc()
+        state, tls_cert, tls_key = (path and expand_home(path) for path in (state, tls_cert, tls_key))
         tls = None if tls_cert is None and tls_key is None else Tls(tls_cert, tls_key)
-        return cls(listen, web, state, lease, auth, tls)
+        return cls(listen, web, state, float(lease), auth, tls)

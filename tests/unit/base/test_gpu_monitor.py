@@ -1,5 +1,6 @@
 """Choosing and watching a GPU: against a fake driver, and against a real one where there is a GPU."""
 
+import warnings
 from contextlib import closing
 
 import pynvml
@@ -39,11 +40,30 @@ def test_a_bad_local_rank_is_named(driver, monkeypatch):
         elf.device()
 
 
-def test_without_a_gpu_the_device_is_the_cpu(driver):
-    _gpu.torch.cuda.is_available = lambda: False
+def test_without_a_gpu_the_device_is_the_cpu(driver, capsys):
+    _gpu.torch.cuda.is_available, _gpu.torch.cuda.device_count = lambda: False, lambda: 0
     assert (elf.device(), driver.made_current) == (torch.device("cpu"), [])
     with closing(GpuMonitor(elf.device())) as monitor:
         assert (monitor.read(), monitor.fault(), driver.open) == (None, None, 0)
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("first_to_ask", [True, False])
+def test_a_driver_that_is_too_old_is_warned_of_once(driver, capsys, first_to_ask):
+    reason = "The NVIDIA driver on your system is too old (found version 11040)"
+
+    def is_available():
+        if first_to_ask:
+            warnings.warn(f"CUDA initialization: {reason}", stacklevel=1)
+        return False
+
+    def init():
+        raise RuntimeError(reason)
+
+    _gpu.torch.cuda.is_available, _gpu.torch.cuda.init = is_available, init
+    assert elf.device() == elf.device() == torch.device("cpu")
+    [line] = capsys.readouterr().err.splitlines()
+    assert "warning" in line and "using the CPU" in line and reason in line
 
 
 @pytest.mark.parametrize("broken", ["nvmlInit", "nvmlDeviceGetHandleByUUID"])

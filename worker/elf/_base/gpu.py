@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import UsageError
+from elf_proto._log import get_logger
 
 # Those after which the GPU's results cannot be trusted. Any other Xid is a program's own fault, perhaps another
 # program's (13, 31, 43, 45), or a notice; if it does break this process, the next CUDA call raises.
@@ -42,7 +44,7 @@ def device() -> torch.device:
 
 @functools.cache
 def _choose() -> torch.device:
-    if not torch.cuda.is_available():
+    if not _cuda_works():
         return torch.device("cpu")
     count = torch.cuda.device_count()
     for name in ("LOCAL_RANK", "SLURM_LOCALID"):
@@ -58,6 +60,27 @@ def _choose() -> torch.device:
         return torch.device("cuda", max(range(count), key=_free_bytes))
     finally:
         pynvml.nvmlShutdown()
+
+
+def _cuda_works() -> bool:
+    """Logs why not, unless there simply is no GPU."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+    if reason := "; ".join(str(warning.message) for warning in caught) or _why_cuda_fails():
+        get_logger().warning("using the CPU, since torch cannot use the GPU", reason=reason)
+    return False
+
+
+def _why_cuda_fails() -> str | None:
+    """Torch warns only the first caller of `is_available`. It counts GPUs through NVML, which takes any driver."""
+    try:
+        if torch.cuda.device_count():
+            torch.cuda.init()
+    except Exception as error:
+        return str(error)
+    return None
 
 
 def _free_bytes(index: int) -> int:

@@ -5,29 +5,49 @@ import numbers
 import os
 import socket
 from dataclasses import dataclass
+from datetime import timedelta
 
+import numpy as np
 import torch
 
 from elf_controller import Controller
 from elf_proto._address import Address
 from elf_proto._errors import UsageError
 from elf_proto._limits import MAX_WORKERS_PER_JOB, name_problem
+from elf_proto._name_socket import tell_launcher
+from elf_proto._platform import require_linux
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+    number = _number(value)
+    if not (least <= number < math.inf and number == int(number)):
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(value)
+    return int(number)
 
 
 def optional_whole_number(name: str, value: object) -> int | None:
     return None if value is None else whole_number(name, value)
 
 
+def optional_limit(name: str, value: object) -> int | None:
+    """None for no limit, which infinity means too."""
+    return None if _number(value) == math.inf else optional_whole_number(name, value)
+
+
 def seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+    number = value.total_seconds() if isinstance(value, timedelta) else _number(value)
+    if not 0 < number < math.inf:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}")
-    return float(value)
+    return float(number)
+
+
+def _number(value: object) -> float:
+    """NaN, which is in no range, if it is not one real number. An integer stays exact."""
+    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return math.nan
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
 @dataclass(frozen=True)
@@ -57,25 +77,34 @@ def resolve(
     join_timeout: float = 3600.0,
     step_timeout: float = 1800.0,
 ) -> Settings:
+    require_linux()
     if initial_workers is None:
         text = _environment("ELF_INITIAL_WORKERS") or "1"
         initial_workers = whole_number("ELF_INITIAL_WORKERS", int(text) if text.isdecimal() else text)
-    if whole_number("initial_workers", initial_workers) > MAX_WORKERS_PER_JOB:
+    initial_workers = whole_number("initial_workers", initial_workers)
+    if initial_workers > MAX_WORKERS_PER_JOB:
         raise UsageError(f"initial_workers is {initial_workers}; a job has {MAX_WORKERS_PER_JOB} workers at most")
     default_job = _environment("ELF_JOB") or _environment("SLURM_JOB_ID") or "default"
     default_name = _environment("ELF_NAME") or f"{socket.gethostname()}-{os.getpid()}"
-    return Settings(
+    settings = Settings(
         controller=_controller(controller, initial_workers),
-        job=checked_name("job's name", default_job if job is None else job),
-        name=checked_name("worker's name", default_name if name is None else name),
+        job=checked_name("job's name", default_job if job is None else _trimmed(job)),
+        name=checked_name("worker's name", default_name if name is None else _trimmed(name)),
         device=_device(device),
-        host=host or _environment("ELF_HOST"),
+        host=_trimmed(host) or _environment("ELF_HOST"),
         initial_workers=initial_workers,
         connect_timeout=seconds("connect_timeout", connect_timeout),
         controller_timeout=seconds("controller_timeout", controller_timeout),
         join_timeout=seconds("join_timeout", join_timeout),
         step_timeout=seconds("step_timeout", step_timeout),
     )
+    tell_launcher(settings.name)
+    return settings
+
+
+def _trimmed(text: str | None) -> str | None:
+    """As the commands and the environment's values are. Other types are for the caller to refuse."""
+    return text.strip() if isinstance(text, str) else text
 
 
 def _environment(variable: str) -> str | None:

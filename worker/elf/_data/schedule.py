@@ -11,9 +11,10 @@ import torch
 from torch.utils.data import Subset
 
 from elf._base.seeding import derive_seed
-from elf._base.settings import optional_whole_number, whole_number
+from elf._base.settings import optional_limit, whole_number
 from elf._data.shuffle import Shuffle
 from elf_proto._errors import UsageError
+from elf_proto._limits import MAX_COUNT
 
 Order: TypeAlias = Callable[[int, torch.Generator], Iterable[int]]
 
@@ -42,8 +43,8 @@ class BatchSchedule:
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size)
         self.seed = whole_number("seed", seed, least=0)
-        self._epochs = optional_whole_number("epochs", epochs)
-        self._max_steps = optional_whole_number("max_steps", max_steps)
+        self._epochs = optional_limit("epochs", epochs)
+        self._max_steps = optional_limit("max_steps", max_steps)
         self._length, self._shuffle, self._order, self._drop_last = length, bool(shuffle), order, bool(drop_last)
         if order is not None and not callable(order):
             raise UsageError("order must be a function (epoch, generator) that returns that epoch's indices")
@@ -51,7 +52,8 @@ class BatchSchedule:
         self._epoch_order = functools.lru_cache(maxsize=3)(self._make_order)
         steps_an_epoch = -(-self._epoch_length(0) // self.batch_size)
         limits = [limit for limit in (self._max_steps, self._epochs and self._epochs * steps_an_epoch) if limit]
-        self.total_steps = min(limits, default=0)  # exact unless `order` gives epochs of different lengths
+        # Exact, unless `order` gives epochs of different lengths or it is too large ever to be reached.
+        self.total_steps = min(min(limits, default=0), MAX_COUNT)
 
     def describe(self) -> dict[str, str]:
         return {

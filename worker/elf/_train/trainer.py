@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from elf._base.files import save_atomically
+from elf._base.keywords import refuse_unknown
 from elf._base.seeding import derive_seed, deterministic_algorithms
 from elf._base.settings import optional_whole_number, resolve, seconds, whole_number
 from elf._base.signals import LeaveHandler
@@ -79,6 +80,7 @@ class Trainer:
         self._checkpoint_every = optional_whole_number("checkpoint_every", checkpoint_every)
         self._drift_every = optional_whole_number("drift_every", drift_every)
         self._deterministic, self._balance, self._show_progress = deterministic, balance, progress
+        refuse_unknown(worker_options, Trainer, resolve)
         settings = resolve(device=self._training.device, **worker_options)
         self._log, self._telemetry = get_logger(worker=settings.name), Telemetry()
         self._leave_handler = LeaveHandler(lambda reason: self._participant.leave(reason))
@@ -146,6 +148,7 @@ class Trainer:
         if self._deterministic and micro_batch_size is None:
             raise UsageError("deterministic=True needs a micro_batch_size, so that the parts are always the same")
         micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        refuse_unknown([k for k, v in loader_options.items() if v is not None], self.steps, torch.utils.data.DataLoader)
         schedule = BatchSchedule(
             length_of(dataset),
             batch_size=batch_size,

@@ -8,6 +8,7 @@ import torch
 
 from elf._base import codec
 from elf._base.codec import Encoded
+from elf._base.keywords import refuse_unknown
 from elf._base.settings import checked_name, resolve, whole_number
 from elf._client.participant import JobSpec, Round
 from elf._client.session import Session
@@ -53,6 +54,7 @@ class Worker:
         faults: FaultPlan | None = None,
         **options: Any,
     ) -> None:
+        refuse_unknown(options, Worker, resolve)
         settings = resolve(controller, job=job, name=name, device=device, initial_workers=initial_workers, **options)
         if shards_per_batch is not None:
             shards_per_batch = whole_number("shards_per_batch", shards_per_batch)
