@@ -87,9 +87,9 @@ def is_alive(pid):
 class Background:
     """The `elf` command, left running, with its output and error in one list of lines."""
 
-    def __init__(self, *args, env=None, **popen):
+    def __init__(self, *args, env=None, program=ELF, **popen):
         self.process = subprocess.Popen(
-            [*ELF, *map(str, args)],
+            [*program, *map(str, args)],
             env=os.environ | (env or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -9,8 +9,8 @@ import typer
 from typer import Option
 
 from elf_controller._cli import commands
+from elf_controller._cli.display import show_error
 from elf_proto._errors import ElfError, UsageError
-from elf_proto._log import printable
 
 
 def main() -> NoReturn:
@@ -30,7 +30,7 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    print(f"elf: {printable(message)}", file=sys.stderr)
+    show_error(message)
     sys.exit(code)
 
 

@@ -1,6 +1,7 @@
-"""Jobs and events in a terminal."""
+"""Jobs, events and errors in a terminal."""
 
 import json
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -19,6 +20,10 @@ _STYLES = {
     **dict.fromkeys(["interrupted", "failed", "silent", "failure", "refusal", "interruption", "stop", "error"], "red"),
 }
 _COLUMNS = ("RANK", "WORKER", "HOST", "STATE", "STEP", "COMPUTE", "GPU")
+
+
+def show_error(message: str) -> None:
+    sys.stderr.write(f"elf: {printable(message)}\n")
 
 
 def show_jobs(snapshots: Iterable[Sequence[pb.JobInfo]], as_json: bool, *, live: bool) -> None:

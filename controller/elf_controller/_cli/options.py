@@ -1,11 +1,15 @@
 """Options that several commands have."""
 
+import math
 import os
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
 class LogFormat(StrEnum):
@@ -28,6 +32,16 @@ LogFormatOption = Annotated[
     LogFormat | None, Option(case_sensitive=False, help="Overrides ELF_LOG_FORMAT; text if neither is set.")
 ]
 LEASE_HELP = "How long a worker may be silent before it counts as lost."
+
+
+def duration(value: str | float) -> float:
+    """In seconds, from a number with or without a unit."""
+    text = str(value).strip()
+    unit = next((unit for unit in _UNITS if text.endswith(unit)), "")
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text.removesuffix(unit)) * _UNITS.get(unit, 1)) < math.inf:
+            return seconds
+    raise BadParameter(f"{value!r} is not a time such as 10, 10s, 500ms, 2m or 1h")
 
 
 def use_log_format(log_format: LogFormat | None) -> None:

@@ -5,34 +5,17 @@ import os
 import shlex
 import signal
 import socket
-import textwrap
+import sys
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from elf_controller import create_controller
 from elf_controller._cli.launcher import launch
 from elf_proto._errors import ControllerError
+from support.launching import OWN
 from support.operating import Background, FakeWorker, elf, is_alive, job_info, until
 
-OWN = ("--listen", "127.0.0.1:0", "--lease", 600)  # fake workers send no heartbeats
-PRELUDE = f"""
-import json, os, pathlib, signal, sys, time
-RANK = int(os.environ["LOCAL_RANK"])
-HERE = pathlib.Path(__file__).parent
-
-def join():
-    sys.path.append({str(Path(__file__).parents[2])!r})
-    from support.operating import FakeWorker
-    env = os.environ
-    return FakeWorker(env["ELF_CONTROLLER"], f"w{{RANK}}", env["ELF_JOB"], int(env["ELF_INITIAL_WORKERS"]))
-
-def idle():
-    print("ready", os.getpid())
-    for _ in range(2000):
-        time.sleep(0.05)
-"""
 SHOW_ENVIRONMENT = "print(json.dumps(dict(os.environ, args=sys.argv[1:])))\n"
 FAKE_DRIVER = """
 class NVMLError(Exception): pass
@@ -42,16 +25,6 @@ def nvmlDeviceGetCount(): return 2
 def nvmlDeviceGetHandleByIndex(index): return index
 def nvmlDeviceGetUUID(handle): return f"GPU-{handle}"
 """
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(body):
-        path = tmp_path / "my train.py"
-        path.write_text(PRELUDE + textwrap.dedent(body))
-        return path
-
-    return write
 
 
 def environments(result):
@@ -172,10 +145,51 @@ def test_an_earlier_finish_does_not_hide_a_broken_script(script):
     assert (result.returncode, result.stderr.count("ZeroDivisionError")) == (1, 1)
 
 
-def test_the_others_do_not_wait_for_a_first_worker_that_will_never_come(script):
-    result = elf("run", "-n", 2, "--max-restarts", 0, *OWN, script("RANK and 1 / 0; worker = join(); idle()"))
+@pytest.mark.parametrize("option", [(), ("--initial-workers", 2)])
+def test_the_others_do_not_wait_for_a_first_worker_that_will_never_come(script, option):
+    result = elf("run", "-n", 2, *option, "--max-restarts", 0, *OWN, script("RANK and 1 / 0; worker = join(); idle()"))
     assert result.returncode == 1
-    assert "the job waits for 2 workers, but only 1 came" in result.stderr
+    assert "the job waits for 2 workers, but only 1 came; worker 1 exited with 1: ZeroDivisionError" in result.stderr
+
+
+def test_the_others_do_not_wait_for_a_first_worker_that_is_refused(script):
+    path = script("""
+        import elf
+        with elf.Worker(shards_per_batch=RANK + 1) as worker:
+            worker.commit_and_join()
+            worker.begin_batch()
+    """)
+    result = elf("run", "-n", 2, "--initial-workers", 2, "--max-restarts", 0, *OWN, path)
+    assert result.returncode == 1
+    assert "refused this worker: shards_per_batch" in result.stderr.splitlines()[-1]
+
+
+def test_a_first_worker_that_is_not_needed_is_not_missed(script):
+    path = script("RANK and 1 / 0; await_file('go'); join().finish()")
+    with Background("run", "-n", 2, "--initial-workers", 1, "--max-restarts", 0, *OWN, path) as run:
+        run.expect("no restarts left")
+        (path.parent / "go").touch()
+        assert run.wait() == 0
+
+
+def test_workers_from_elsewhere_may_stand_in_for_a_first_worker(script):
+    path = script("RANK and 1 / 0; join().finish()")
+    with Background("run", "-n", 2, "--initial-workers", 3, "--max-restarts", 0, *OWN, path) as run:
+        run.expect("waiting 30 s for the job to start on other workers, since worker 1 exited with 1: ZeroDiv")
+        with FakeWorker(run.address(), "a", initial_workers=3), FakeWorker(run.address(), "b", initial_workers=3):
+            assert run.wait() == 0
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_wait_for_a_stand_in_ends(script, count):
+    path = script("RANK or await_file('go') or 1 / 0; worker = join(); idle()")
+    impatient = "from elf_controller._cli import launcher, main; launcher.launch._STAND_IN_SECONDS = 0; main()"
+    options = ["-n", count, "--initial-workers", 4, "--max-restarts", 0, *OWN]
+    with Background("run", *options, path, program=[sys.executable, "-c", impatient]) as run:
+        with FakeWorker(run.address(), "elsewhere", initial_workers=4):
+            (path.parent / "go").touch()
+            assert run.wait() == 1
+        assert "elf: the job waits for 4 workers" in run.output
 
 
 @pytest.mark.parametrize(("sent", "received", "code"), [(2, 2, 130), (15, 15, 143), (signal.SIGHUP, 15, 143)])

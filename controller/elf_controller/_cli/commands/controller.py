@@ -13,6 +13,7 @@ from elf_controller._cli.options import (
     InsecureOption,
     LogFormatOption,
     StateOption,
+    duration,
     use_log_format,
 )
 from elf_controller._server.server import Server
@@ -26,7 +27,7 @@ def controller(
         str, Option(metavar="HOST:PORT", help="Where workers and commands reach it. Port 0 takes a free one.")
     ] = DEFAULT_CONTROLLER,
     state: StateOption = None,
-    lease: Annotated[float, Option(metavar="SECONDS", help=LEASE_HELP)] = DEFAULT_LEASE,
+    lease: Annotated[float, Option(parser=duration, metavar="SECONDS", help=LEASE_HELP)] = DEFAULT_LEASE,
     http: HttpOption = None,
     tls_cert: Annotated[
         Path | None, Option(metavar="FILE", help="Serve gRPC and HTTP over TLS, with this PEM certificate chain.")

@@ -12,11 +12,14 @@ from elf_controller._cli.options import (
     InsecureOption,
     LogFormatOption,
     StateOption,
+    duration,
     use_log_format,
 )
 from elf_controller._server.settings import DEFAULT_LEASE
 from elf_proto._address import DEFAULT_CONTROLLER
 from elf_proto._errors import UsageError
+from elf_proto._paths import expand_home
+from elf_proto._platform import require_linux
 
 
 def run(
@@ -47,7 +50,7 @@ def run(
         int, Option(min=0, metavar="K", help="How often each worker is restarted after a crash.")
     ] = 3,
     grace: Annotated[
-        int, Option(min=0, metavar="SECONDS", help="How long workers get to leave before they are killed.")
+        float, Option(parser=duration, metavar="SECONDS", help="How long workers get to leave before they are killed.")
     ] = 60,
     listen: Annotated[
         str | None,
@@ -59,7 +62,7 @@ def run(
     http: HttpOption = None,
     state: StateOption = None,
     lease: Annotated[
-        float | None, Option(metavar="SECONDS", help=f"{LEASE_HELP} By default {DEFAULT_LEASE:g}.")
+        float | None, Option(parser=duration, metavar="SECONDS", help=f"{LEASE_HELP} By default {DEFAULT_LEASE:g}.")
     ] = None,
     insecure: InsecureOption = False,
     log_format: LogFormatOption = None,
@@ -68,11 +71,12 @@ def run(
 
     Labels each worker's output, restarts those that crash, and passes signals on.
 
-    Exits 0 if the job finished. Otherwise: 130 after Ctrl-C, 143 after SIGTERM, 75 if its workers left the job,
-    and 1 after a failure.
+    Exits 0 if the job finished and no worker here failed at saving its result. Otherwise: 130 after Ctrl-C, 143 after
+    SIGTERM, 75 if its workers left the job, and 1 after a failure.
     """
+    require_linux()
     use_log_format(log_format)
-    program = ["-m", script] if module else [script]
+    program = ["-m", script] if module else [expand_home(script)]
     config = LaunchConfig(program, args or [], job.strip(), workers, initial_workers, max_restarts, grace)
     if controller is None:
         lease = DEFAULT_LEASE if lease is None else lease

@@ -8,13 +8,16 @@ import sys
 import time
 import uuid
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from elf_controller._cli.client import AdminClient, NotFound, Unreachable, checked_name
+from elf_controller._cli.display import show_error
 from elf_controller._cli.launcher import host
-from elf_controller._cli.launcher.processes import Processes
+from elf_controller._cli.launcher.output import Output
+from elf_controller._cli.launcher.processes import LEFT, Exit, Processes
+from elf_controller._cli.launcher.result import Result
 from elf_controller._server.server import Server
 from elf_controller._server.settings import Settings
 from elf_proto import elf_pb2 as pb
@@ -26,17 +29,7 @@ from elf_proto._log import get_logger
 _CONTROLLER_SECONDS = 15  # for a named controller that is starting at the same time
 _POLL_SECONDS = 0.1
 _CHECK_SECONDS = 0.5
-
-_REMOVED, _INTERRUPTED, _TERMINATED = 75, 130, 143
-# Exit codes that are no crash, and what each makes our own.
-_LEFT = {
-    0: _REMOVED,
-    _REMOVED: _REMOVED,
-    _INTERRUPTED: _INTERRUPTED,
-    _TERMINATED: _TERMINATED,
-    -signal.SIGINT: _INTERRUPTED,
-    -signal.SIGTERM: _TERMINATED,
-}
+_STAND_IN_SECONDS = 30  # for a worker from elsewhere to take the place of an initial one that is gone
 
 
 @dataclass(frozen=True)
@@ -47,7 +40,7 @@ class LaunchConfig:
     workers: int | None
     initial_workers: int | None
     max_restarts: int
-    grace: int
+    grace: float
 
     def __post_init__(self) -> None:
         checked_name("job's name", self.job)
@@ -67,42 +60,60 @@ def start_own_controller(listen: str | None, **options: Any) -> Server:
 
 def launch(config: LaunchConfig, controller: Server | str) -> int:
     """Runs the workers to their end, and returns the exit code. `controller` is our own, or another's address."""
-    if isinstance(controller, Server):
-        own, address = controller, host.advertised_address(Address.parse(controller.address))
-        controller.log_addresses()
-    else:
-        own, address = None, Address.parse(controller)
-    with closing(AdminClient(str(address))) as client, closing(Processes(config.grace)) as processes:
-        return _Launcher(config, address, own, client, processes).run()
+    with ExitStack() as stack:
+        output = stack.enter_context(Output())
+        if isinstance(controller, Server):
+            stack.callback(controller.close)  # while its log lines cannot block, and before we wait for a reader
+            own, address = controller, host.advertised_address(Address.parse(controller.address))
+            controller.log_addresses()
+        else:
+            own, address = None, Address.parse(controller)
+        client = stack.enter_context(closing(AdminClient(str(address))))
+        processes = stack.enter_context(closing(Processes(config.grace, output)))
+        launcher = _Launcher(config, address, own, client, processes, output)
+        try:
+            return launcher.run()
+        except (ElfError, OSError) as error:
+            show_error(str(error))  # here, since outside `output` it could block for ever
+            return 1
 
 
 class _Launcher:
     def __init__(
-        self, config: LaunchConfig, address: Address, own: Server | None, client: AdminClient, processes: Processes
+        self,
+        config: LaunchConfig,
+        address: Address,
+        own: Server | None,
+        client: AdminClient,
+        processes: Processes,
+        output: Output,
     ) -> None:
         self._config, self._address, self._own = config, address, own
-        self._client, self._processes = client, processes
+        self._client, self._processes, self._output = client, processes, output
         self._log = get_logger()
         self._job_at_start = self._await_controller()
         self._ranks, self._threads, self._shares_gpus = host.place(config.workers, self._job_at_start.workers)
         self._count = len(self._ranks)
         self._restarts: Counter[int] = Counter()
-        self._codes: list[int] = []  # of the workers that have ended for good
+        self._initial_workers = config.initial_workers or self._count
+        self._gone: list[Exit] = []  # the workers that have ended for good
+        self._result = Result(self._job_at_start)
+        self._started = False  # whether the job has been seen past its wait for the initial workers
         self._stopped_by: int | None = None  # the exit code that stands for a signal
         self._error: ElfError | None = None
-        self._kill_at = math.inf
+        self._kill_at = self._give_up_at = math.inf
 
     def run(self) -> int:
         self._log_join_command()
         self._catch_signals()
         for rank in self._ranks:
-            self._start(rank, self._config.initial_workers or self._count)
+            self._start(rank, self._initial_workers)
         next_check = 0.0
         while self._processes:
-            for rank, code in self._processes.poll(_POLL_SECONDS).items():
-                self._on_exit(rank, code)
+            for ended in self._processes.poll(_POLL_SECONDS):
+                self._on_exit(ended)
             if time.monotonic() >= self._kill_at:
-                self._log.warning(f"killing the workers that have not left within {self._config.grace} s")
+                self._log.warning(f"killing the workers that have not left within {self._config.grace:g} s")
                 self._processes.signal(signal.SIGKILL)
                 self._kill_at = math.inf
             elif time.monotonic() >= next_check and not self._stopping:
@@ -175,7 +186,9 @@ class _Launcher:
 
     def _on_stop_signal(self, number: int, _frame: object) -> None:
         passed = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        self._stopped_by = self._stopped_by or 128 + passed
+        if not self._stopped_by:
+            self._stopped_by = 128 + passed
+            self._output.end_by(time.monotonic() + self._config.grace)
         self._stop_workers(passed)
 
     def _stop_workers(self, number: int) -> None:
@@ -185,18 +198,35 @@ class _Launcher:
     def _check_health(self) -> None:
         if self._own and (error := self._own.error()):
             self._error = ControllerError(f"the controller stopped: {error}")
-        elif self._codes and self._processes and not self._config.initial_workers:
-            job = self._job()
-            if job.state == "waiting" and len(job.workers) >= len(self._processes):
-                self._error = ElfError(f"the job waits for {self._count} workers, but only {len(job.workers)} came")
+        elif self._lacks_initial_workers or self._result.needs_news:
+            self._check_start(self._job())
         if self._error:
             self._stop_workers(signal.SIGTERM)
 
+    @property
+    def _lacks_initial_workers(self) -> bool:
+        return not self._started and bool(self._gone) and len(self._processes) < self._initial_workers
+
+    def _check_start(self, job: pb.JobInfo) -> None:
+        """Gives up on a job that waits for a worker of ours that will never come."""
+        # A restarted worker that is still on its way may start the job, since it waits for no one.
+        if not (self._lacks_initial_workers and job.state == "waiting" and len(job.workers) >= len(self._processes)):
+            return
+        culprit = max(self._gone, key=lambda ended: ended.crashed)
+        if self._initial_workers > self._count and self._give_up_at == math.inf:
+            self._log.warning(f"waiting {_STAND_IN_SECONDS} s for the job to start on other workers, since {culprit}")
+            self._give_up_at = time.monotonic() + _STAND_IN_SECONDS
+        if self._initial_workers <= self._count or time.monotonic() >= self._give_up_at:
+            waits = f"the job waits for {self._initial_workers} workers, but only {len(job.workers)} came"
+            self._error = ElfError(f"{waits}; {culprit}")
+
     # Ending
 
-    def _on_exit(self, rank: int, code: int) -> None:
+    def _on_exit(self, ended: Exit) -> None:
+        rank, code = ended.rank, ended.code
         log = self._log.bind(local_rank=rank, **({"exit_code": code} if code >= 0 else {"signal": -code}))
-        if code in _LEFT or self._stopping:
+        self._result.note_exit(ended)
+        if not ended.crashed or self._stopping:
             log.info("worker ended")
         elif (state := self._job().state) in ("finished", "failed"):
             log.warning(f"worker crashed; not restarting it, since the job has {state}")
@@ -207,12 +237,13 @@ class _Launcher:
             log.warning(f"worker crashed; restart {self._restarts[rank]} of {self._config.max_restarts}")
             self._start(rank, initial_workers=1)  # the others may have come and gone
             return
-        self._codes.append(code)
+        self._gone.append(ended)
 
     def _serve_added_workers(self) -> None:
         """Workers that were added from elsewhere still need our controller."""
         since, logged = time.monotonic(), False
-        while not self._stopping and _has_live_workers(self._job()):
+        while not self._stopping and _has_live_workers(job := self._job()):
+            self._check_start(job)
             if not logged and time.monotonic() - since > 1:
                 self._log.info("no worker is left here; the controller goes on for those that were added")
                 logged = True
@@ -221,9 +252,12 @@ class _Launcher:
             self._check_health()
 
     def _exit_code(self) -> int:
-        job = self._job()
+        job, codes = self._job(), [ended.code for ended in self._gone]
         # A job that had finished before we came says nothing about a script that crashed on its first line.
-        if job.state == "finished" and (self._job_at_start.state != "finished" or 0 in self._codes):
+        if job.state == "finished" and (self._job_at_start.state != "finished" or 0 in codes):
+            if problem := self._result.problem(job):
+                show_error(problem)
+                return self._stopped_by or 1
             self._log.info("the job finished", job=job.name, step=job.step)
             return 0
         if self._error:
@@ -232,19 +266,24 @@ class _Launcher:
             return self._stopped_by
         if job.state == "failed":
             raise ElfError(f"the job failed: {job.reason}")
-        if not all(code in _LEFT for code in self._codes):
+        if any(ended.crashed for ended in self._gone):
             raise ElfError("workers crashed, and the job did not finish here; their output is above")
-        if not job.state and not any(self._codes):
+        if not job.state and not any(codes):
             raise ElfError(f"the workers have ended, but {job.reason}")
         self._log.warning("the workers have left, and the job has not finished", job=job.name, step=job.step)
-        return max(_LEFT[code] for code in self._codes)
+        return max(LEFT[code] for code in codes)
 
     def _job(self) -> pb.JobInfo:
         """Without a state, and with the reason, if the controller cannot say."""
         try:
-            return self._client.jobs(self._config.job)[0]
+            job = self._client.jobs(self._config.job)[0]
         except ControllerError as error:
-            return pb.JobInfo(name=self._config.job, reason=str(error))
+            if isinstance(error, NotFound):
+                self._result.note_no_job()
+            return self._result.finish or pb.JobInfo(name=self._config.job, reason=str(error))
+        self._started |= job.state != "waiting"
+        self._result.note_job(job)
+        return job
 
 
 def _has_live_workers(job: pb.JobInfo) -> bool:
