@@ -1,5 +1,6 @@
 """Comparing descriptions: the things that must be equal on all members of a job."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from elf_proto import elf_pb2 as pb
@@ -32,8 +33,10 @@ def trait_difference(
 
 
 def _are_close(ours: list[float], theirs: list[float]) -> bool:
-    margin = _TOLERANCE * max(map(abs, ours + theirs), default=0)
-    return len(ours) == len(theirs) and all(abs(a - b) <= margin for a, b in zip(ours, theirs, strict=True))
+    margin = _TOLERANCE * max(map(abs, filter(math.isfinite, ours + theirs)), default=0)
+    return len(ours) == len(theirs) and all(
+        a == b or abs(a - b) <= margin or (math.isnan(a) and math.isnan(b)) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _summary(differences: list[str]) -> str | None:

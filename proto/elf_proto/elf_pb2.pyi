@@ -331,19 +331,33 @@ class Failure(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     SUSPECT_FIELD_NUMBER: builtins.int
+    BUILDING_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
     cause: global___Failure.Cause.ValueType
     reason: builtins.str
     suspect: builtins.int
     """A rank in the generation that failed."""
+    building: builtins.bool
+    """Whether it came before the group was built."""
+    attempt: builtins.int
+    """Of an exception: the generation in which the worker last began a round. Verdicts may have come since."""
+    @property
+    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks that a survey did not reach."""
+
     def __init__(
         self,
         *,
         cause: global___Failure.Cause.ValueType = ...,
         reason: builtins.str = ...,
         suspect: builtins.int | None = ...,
+        building: builtins.bool = ...,
+        attempt: builtins.int = ...,
+        unreachable: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_suspect", b"_suspect", "suspect", b"suspect"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_suspect", b"_suspect", "cause", b"cause", "reason", b"reason", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_suspect", b"_suspect", "attempt", b"attempt", "building", b"building", "cause", b"cause", "reason", b"reason", "suspect", b"suspect", "unreachable", b"unreachable"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_suspect", b"_suspect"]) -> typing.Literal["suspect"] | None: ...
 
 global___Failure = Failure
@@ -513,12 +527,15 @@ class Seat(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     HOLDERS_FIELD_NUMBER: builtins.int
+    SURVEY_FIELD_NUMBER: builtins.int
     generation: builtins.int
     rank: builtins.int
     """-1 in a go that leaves this worker out."""
     size: builtins.int
     holders: builtins.int
     """Ranks below this number have the job's state when the generation begins."""
+    survey: builtins.bool
+    """Try to reach every other member before building the group, so that a failure shows the shape of a split."""
     def __init__(
         self,
         *,
@@ -526,8 +543,9 @@ class Seat(google.protobuf.message.Message):
         rank: builtins.int = ...,
         size: builtins.int = ...,
         holders: builtins.int = ...,
+        survey: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "holders", b"holders", "rank", b"rank", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "holders", b"holders", "rank", b"rank", "size", b"size", "survey", b"survey"]) -> None: ...
 
 global___Seat = Seat
 

@@ -47,6 +47,8 @@ class Backend:
         self._shared = process.run.communicators[store._rendezvous.incarnation, store._rendezvous.generation]
         self._counts, self._open = Counter(), []
         self._aborted = False
+        if process.bad_build_until > self._world.now:
+            raise RuntimeError("out of memory")
         self._shared.ranks.add(rank)
         if len(self._shared.ranks) == size:
             self._shared.built.set()

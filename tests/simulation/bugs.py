@@ -9,6 +9,7 @@ from elf._train.ending import Ending
 from elf_controller._core import recovery
 from elf_controller._core.job import Job
 from elf_controller._core.leases import Leases
+from elf_controller._core.proposals import Proposals
 from elf_controller._core.record import JobRecord
 from elf_proto import elf_pb2 as pb
 
@@ -100,19 +101,19 @@ def a_go_is_not_stored(patch):
 @bug
 @needs("restart")
 def a_proposals_number_is_not_stored(patch):
-    @_wrap(patch, Job, "_propose")
-    def _(original, job):
-        store = job._outbox._dirty
-        original(job)
-        job._outbox._dirty = store
+    @_wrap(patch, Proposals, "propose")
+    def _(original, proposals, staying):
+        store = proposals._outbox._dirty
+        original(proposals, staying)
+        proposals._outbox._dirty = store
 
 
 @bug
 def go_comes_before_the_builds(patch):
-    @_wrap(patch, Job, "_propose")
-    def _(original, job):
-        original(job)
-        job._building = set()
+    @_wrap(patch, Proposals, "propose")
+    def _(original, proposals, staying):
+        original(proposals, staying)
+        proposals._building = set()
 
 
 @bug

@@ -10,7 +10,7 @@ CHURN = ["join", "crowd", "leave", "remove", "preempt"]
 DAMAGE = [
     *["crash", "crash_all", "freeze", "partition", "blackout", "reset", "restart", "lose_file"],
     *["collective", "ballot", "stall", "exception", "flaky", "unreachable", "end_early", "raise_total"],
-    *["interrupt", "gpu"],
+    *["interrupt", "gpu", "bad_build"],
 ]
 
 
@@ -103,6 +103,10 @@ class Faults:
 
     def unreachable(self, process):
         process.unreachable_until = self._dice.choice([self._until(), math.inf])
+
+    def bad_build(self, process):
+        process.bad_build_until = self._dice.choice([self._until(), math.inf])
+        self._run.spawn()  # so that there is a group to build
 
     def collective(self, process):
         process.mishap = "collective"

@@ -14,6 +14,7 @@ import elf
 from elf._protocol.member import Outcome
 from elf_controller._core.record import JobRecord, Stage
 from elf_proto import elf_pb2 as pb
+from simulation.faults import DAMAGE
 from simulation.programs import Mishap, require_plain
 from simulation.world import require
 
@@ -70,6 +71,9 @@ class Referee:
             self._recoveries += event.kind == "recovery"
             if event.cause in ("stalled", "breaks_group"):
                 self._members = {worker: name for worker, name in self._members.items() if name != event.worker}
+            if event.cause == "breaks_group" and not self._befell(*set(DAMAGE) - {"bad_build"}):
+                healthy = [process.name for process in self._run.processes if not process.bad_build_until]
+                require(event.worker not in healthy, f"{event.worker} is put out for another's failed build")
             if event.kind == "interruption" and "came back" not in event.reason:
                 self._check_no_holder_lives()
             if faults.weather != "storm" and not self._disbanded:
@@ -140,7 +144,9 @@ class Referee:
         self._disbanded |= process.member.disband
 
     def _gave_up_leaving(self, process):
-        delayed = self._befell(*_SLOW, "flaky", "unreachable") or self._recoveries > 1  # each starts a leave anew
+        delayed = (
+            self._befell(*_SLOW, "flaky", "unreachable", "bad_build") or self._recoveries > 1
+        )  # each starts a leave anew
         require(process.member.disband or delayed, "a leaver is never released")
 
     def dismissed(self, process):
@@ -149,7 +155,8 @@ class Referee:
             require(process.state in self._built_upon, "a leaver is released before the others have gone on")
             require(not member.undecided, "a leaver never learns the outcome of its last batch")
         if member.dismissal.kind == pb.Dismissal.REFUSED:
-            require(self._befell("unreachable", "raise_total", *_SLOW), f"refused: {member.dismissal.reason}")
+            excused = self._befell("unreachable", "bad_build", "raise_total", *_SLOW)
+            require(excused, f"refused: {member.dismissal.reason}")
 
     def _finished(self, process):
         verdict = process.member.verdict

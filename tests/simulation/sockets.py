@@ -21,7 +21,7 @@ from simulation.world import require
 
 class _Socket:
     def __init__(self, process):
-        self.process, self.waiters = process, []
+        self.process, self.waiters = process, process.readers
         self.closed, self._timeout = False, None
         process.descriptors.append(self)
 
@@ -49,8 +49,11 @@ class Listener(_Socket):
     def getsockname(self):
         return self._address
 
+    def readable(self):
+        return self.backlog
+
     def accept(self):
-        self._await(lambda: self.backlog)
+        self._await(self.readable)
         return self.backlog.pop(0), None
 
     def close(self):
@@ -114,18 +117,19 @@ class Connection(_Socket):
 
 class poll:
     def __init__(self):
-        self._reading = None
+        self._reading = []
 
     def register(self, connection, event):
         assert event == POLLIN, "a simulated send never has to wait"
-        self._reading = connection
+        self._reading.append(connection)
 
     def poll(self, milliseconds):
         # It oversleeps, as a busy host may, which spares the simulator many idle turns.
-        return wait_for(self._reading.readable, self._reading.waiters, max(0.25, milliseconds / 1000))
+        waiters = self._reading[0].process.readers
+        return wait_for(lambda: any(each.readable() for each in self._reading), waiters, max(0.25, milliseconds / 1000))
 
 
-def create_server(_address, family):
+def create_server(_address, family, backlog):
     return Listener(current_process())
 
 

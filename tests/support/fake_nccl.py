@@ -7,7 +7,7 @@ It takes every liberty that the real one may take:
 - A peer that is dead or frozen makes work hang. With `reports_errors`, as over a network, a dead one is an error.
 - An abort ends outstanding work with no error. That work goes on sending, but garbage, which the peers take for data.
 - An abort is slow, and calls into the group wait for it. At its very end it fills outstanding outputs with garbage.
-- A build that a peer is missing from never returns.
+- A build that a peer is missing from never returns. With `reports_errors` it raises, once that peer is gone.
 
 What elf does only for a CUDA device is not reached: streams, staging CPU arrays, and folding bitwise reductions.
 """
@@ -40,6 +40,7 @@ ABORT_SECONDS = 0.2  # the real one takes 0.5 s; this too is several of elf's po
 
 _GARBAGE = 0xFF  # NaN in every float type
 _POLL_SECONDS = 0.005
+_REMOTE_ERROR = "NCCL error: remote process exited or there was a network error"
 _TYPES = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 _OPERATIONS = {
     "SUM": torch.add,
@@ -95,7 +96,7 @@ class Work:
             time.sleep(_POLL_SECONDS)
         if self.failed:
             self._group.abort()
-            raise dist.DistBackendError("NCCL error: remote process exited or there was a network error")
+            raise dist.DistBackendError(_REMOTE_ERROR)
         return True
 
 
@@ -104,6 +105,7 @@ class ProcessGroupNCCL:
 
     newest = None
     reports_errors = False
+    build_error = None  # the text with which this process's builds fail
 
     class Options:
         def __init__(self):
@@ -137,6 +139,8 @@ class ProcessGroupNCCL:
             try:
                 self._connect(listener, prefix)
             except (OSError, IndexError):
+                if self.reports_errors:
+                    raise dist.DistBackendError(_REMOTE_ERROR) from None
                 threading.Event().wait()
         self._stream.start()
         ProcessGroupNCCL.newest = self
@@ -150,12 +154,20 @@ class ProcessGroupNCCL:
         while len(self._peers) < self._size - 1:
             connection, _ = listener.accept()
             self._peers[connection.recv(1)[0]] = connection
+        self.finish_build()
         for connection in self._peers.values():
             connection.sendall(b"!")
         for connection in self._peers.values():
             if not connection.recv(1):
                 raise ConnectionResetError
             connection.setblocking(False)
+
+    def finish_build(self):
+        """Every peer is connected, and waits for this rank."""
+        if self.build_error:
+            for connection in self._peers.values():
+                connection.close()
+            raise dist.DistBackendError(self.build_error)
 
     def get_error(self):
         return self._error

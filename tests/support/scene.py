@@ -105,6 +105,7 @@ class Scene:
         gos = []
         for worker in workers:
             member = self[worker]
+            member.begin_round()
             member.catch_up(root.ballots, root.position)
             step, shard = member.position
             gos.append(member.vote(Position(step + training, shard + training * member.assignment.size)))
@@ -126,6 +127,32 @@ class Scene:
     def fail(self, workers, cause=pb.Failure.PEER, reason="a connection closed", **more):
         for worker in workers:
             self[worker].on_failure(self[worker].assignment.generation, pb.Failure(cause=cause, reason=reason, **more))
+
+    def fail_build(self, workers, cause=pb.Failure.OWN, reason="out of memory", **more):
+        """Of the newest generation that each knows of. The failure is reported."""
+        for worker in workers:
+            self.deliver([worker])
+            generation = self[worker].wanted_groups()[-1].generation
+            self[worker].on_built(generation, pb.Failure(cause=cause, reason=reason, **more))
+            self.report([worker])
+
+    def attempt_across(self, cuts, first=None, surveying=None):
+        """One try over a network that lacks the links in `cuts`, such as "AB CD". False if none of them was needed.
+
+        Only `first` sees a failure; the others are fenced. Those not `surveying` are of an earlier release.
+        """
+        roster = self.roster()
+        lost = {w: [rank for rank, peer in enumerate(roster) if {w + peer, peer + w} & {*cuts.split()}] for w in roster}
+        if not (hurt := [worker for worker in roster if lost[worker]]):
+            return False
+        for worker in roster:
+            if (seat := self[worker].assignment).survey and worker in (surveying or roster):
+                self[worker].on_survey(seat.generation, lost[worker])
+        first = first if first in hurt else hurt[0]
+        fail = self.fail if self[first].settled else self.fail_build
+        fail(first, pb.Failure.UNREACHABLE, "it cannot be reached", suspect=lost[first][0])
+        self.talk()
+        return True
 
     def quit(self, workers, cause=None, reason=""):
         for worker in workers:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from elf_controller._core.record import Generation, JobRecord
 from elf_proto import elf_pb2 as pb
 
-# Strikes without a commit in between. A failure that takes seconds to show counts for more.
+# Strikes without a commit in between. A failure that takes seconds to show, or a build, counts for more.
 STRIKE_LIMIT = 10
 SLOW_FAILURE_STRIKES = 5
 
@@ -21,22 +21,36 @@ def suspects(worker: str, failure: pb.Failure, generation: Generation) -> list[s
 
 def stalled(reports: Mapping[str, pb.Status], holders: Sequence[str]) -> list[str]:
     """The holders that were still in their own code when another's step timeout ran out."""
-    # A joiner's timeout proves nothing: it may have waited through an evaluation.
-    if any(reports[worker].failure.cause == pb.Failure.TIMEOUT for worker in holders):
+    # A joiner's timeout proves nothing: it may have waited through an evaluation. Nor does a build wait for code.
+    failures = (reports[worker].failure for worker in holders)
+    if any(failure.cause == pb.Failure.TIMEOUT and not failure.building for failure in failures):
         return [worker for worker in holders if reports[worker].busy]
     return []
+
+
+def broke_a_build(failure: pb.Failure) -> bool:
+    """Whether it is a cause, and no symptom, of a group that was never built."""
+    return failure.building and failure.cause in (pb.Failure.OWN, pb.Failure.UNREACHABLE)
+
+
+def _is_slow(failure: pb.Failure) -> bool:
+    return failure.cause in (pb.Failure.UNREACHABLE, pb.Failure.TIMEOUT) or broke_a_build(failure)
 
 
 class FailureTracker:
     """Counts the failures in a run of recoveries with no commit between them."""
 
     def __init__(self) -> None:
-        self._strikes = 0
+        self.strikes = 0
         self._suspected: Counter[str] = Counter()
+        self._first: Counter[str] = Counter()  # to fail in a build, which the others' failures may only follow from
 
     def add(self, reports: Mapping[str, pb.Status], record: JobRecord) -> None:
-        slow = (pb.Failure.UNREACHABLE, pb.Failure.TIMEOUT)
-        self._strikes += SLOW_FAILURE_STRIKES if any(r.failure.cause in slow for r in reports.values()) else 1
+        """`reports` are in order of arrival."""
+        self.strikes += SLOW_FAILURE_STRIKES if any(_is_slow(report.failure) for report in reports.values()) else 1
+        first = next(iter(reports))
+        if reports[first].failure.building and reports[first].failure.cause in (pb.Failure.OWN, pb.Failure.PEER):
+            self._first[first] += 1
         for worker, report in reports.items():
             generation = record.go if record.go and report.generation == record.go.number else record.current
             self._suspected.update(suspects(worker, report.failure, generation))
@@ -45,8 +59,8 @@ class FailureTracker:
 
     def culprit(self, holders: Sequence[str]) -> str | None:
         """Once the limit is reached: the holder most often suspected, or the youngest of several."""
-        if self._strikes < STRIKE_LIMIT:
+        if self.strikes < STRIKE_LIMIT:
             return None
-        worker = max(reversed(holders), key=self._suspected.__getitem__)
+        worker = max(reversed(holders), key=lambda each: (self._suspected[each], self._first[each]))
         # The job stops without its only holder, so that takes evidence.
         return worker if len(holders) > 1 or self._suspected[worker] > 0 else None

@@ -15,34 +15,22 @@ A message costs the same however many workers there are. Only a decision looks a
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 
-from elf_controller._core.bounds import bounded
+from elf_controller._core.crashes import Crashes
 from elf_controller._core.hangs import Hangs
 from elf_controller._core.leases import Leases
 from elf_controller._core.outbox import UNKNOWN, Effects, Outbox, clip
+from elf_controller._core.proposals import Proposals
 from elf_controller._core.record import CRASH_LIMIT, Generation, JobRecord, Stage
 from elf_controller._core.recovery import Recovery
 from elf_controller._core.wait_list import WaitList
+from elf_controller._core.workers import WorkerState
 from elf_proto import elf_pb2 as pb
 
 _RETRY_LEASES = 0.1  # the wait after a failed build that no joiner can be refused for
 _REMOVED = "removed by an operator"
 _REPORTING = (pb.Status.HELD, pb.Status.ENDED, pb.Status.RETIRED)
-_ALERTS = ("no_majority", "not_finite", "checkpoint", "learning_rate")
 _EXIT_CAUSES = {pb.Failure.EXCEPTION: "exception", pb.Failure.NO_STATE: "no_state", pb.Failure.HARDWARE: "gpu"}
-
-
-@dataclass
-class WorkerState:
-    """A worker that has said hello since the controller started."""
-
-    hello: pb.Hello
-    status: pb.Status = field(default_factory=pb.Status)
-    alerts_heard: int = 0
-
-    def __post_init__(self) -> None:
-        self.hello = bounded(self.hello)  # without the description, which can be large; the job keeps its own
 
 
 class Job:
@@ -51,13 +39,14 @@ class Job:
     def __init__(self, record: JobRecord, lease: float, now: float) -> None:
         self.record = record
         self.workers: dict[str, WorkerState] = {}
-        self.proposal: Generation | None = None
         self._leases = Leases(lease)
         self._wait_list = WaitList(record)
         self._recovery = Recovery(record, self._leases)
         self._outbox = Outbox(record)
         self._hangs = Hangs()
-        self._building: set[str] = set()
+        self._crashes = Crashes(record)
+        self._proposals = Proposals(record, self._wait_list, self._outbox)
+        self._unheard = set(record.members)  # since a restart. Joiners wait, to be compared with them
         self._retry_at = now
         self._leaving = set(record.removals)
         self._staying = self._staying_members()
@@ -65,6 +54,10 @@ class Job:
         if record.stage is Stage.RUNNING:
             for worker in record.members:
                 self._leases.renew(worker, now)
+
+    @property
+    def proposal(self) -> Generation | None:
+        return self._proposals.open
 
     # What goes in
 
@@ -74,13 +67,14 @@ class Job:
         self._outbox.notify([worker])
         if worker in self.record.members:
             self.workers.setdefault(worker, WorkerState(hello))
+            self._unheard.discard(worker)
         elif worker not in self.workers and self._outbox.dismissal(worker) is None:
             self._admit(hello, status)
         self.on_status(worker, status, now)
 
     def on_status(self, worker: str, status: pb.Status, now: float) -> None:
         if worker in self.workers:
-            self._hear_alerts(self.workers[worker], status.alerts)
+            self.workers[worker].hear_alerts(status.alerts, self._outbox)
         if worker not in self.workers or self.record.stage is Stage.FINISHED:
             return
         self.workers[worker].status = status
@@ -91,8 +85,8 @@ class Job:
             self._on_member_status(worker, status)
         else:
             self._on_waiting_status(worker, status)
-        if worker in self._building and self.proposal and status.built == self.proposal.number:
-            self._on_build(worker, status, self.proposal, now)
+        if failed := self._proposals.hear(worker, status):
+            self._on_failed_build(worker, status.build_failure, failed, now)
         self._decide(now)
 
     def on_disconnect(self, worker: str, now: float) -> None:
@@ -143,6 +137,7 @@ class Job:
                 orders.leave = _REMOVED
             if worker in record.verdict:
                 orders.verdict.CopyFrom(record.verdict_for(worker))
+                orders.verdict.seat.survey = self._recovery.survey
             if record.go and record.has_rank(worker):
                 orders.go.CopyFrom(record.go.assignment(worker))
         elif worker not in self._wait_list:
@@ -249,15 +244,6 @@ class Job:
         if status.phase == pb.Status.GONE and worker in record.members:
             self._on_exit(worker, status)
 
-    def _hear_alerts(self, state: WorkerState, alerts: Iterable[pb.Alert]) -> None:
-        for alert in alerts:
-            if alert.number > state.alerts_heard:
-                state.alerts_heard = alert.number
-                self._outbox.event(
-                    "error", alert.cause if alert.cause in _ALERTS else "other", alert.reason, state.hello.name
-                )
-                self._outbox.notify([state.hello.worker])
-
     def _mark_leaving(self, worker: str) -> None:
         self._leaving.add(worker)
         self._staying.pop(worker, None)
@@ -275,13 +261,13 @@ class Job:
     def _on_exit(self, worker: str, status: pb.Status) -> None:
         record, failure = self.record, status.failure
         name, reason = record.members[worker], failure.reason or status.leaving or "it closed"
-        cause = _EXIT_CAUSES.get(failure.cause)
+        cause, attempt = _EXIT_CAUSES.get(failure.cause), failure.attempt or status.generation
         self._outbox.event("failure" if cause else "leave", cause or "closed", reason, name)
         # A job fails for want of state only while no one has brought any.
         bootstrapping = record.current.ranks.get(worker) == 0 and not record.ballots
         if cause == "no_state" and bootstrapping and not self._wait_list.has_state():
             self._fail(cause, reason)
-        elif not (cause == "exception" and status.holder and self._count_crash(status.step, reason)):
+        elif not (cause == "exception" and status.holder and self._count_crash(status.step, attempt, reason)):
             if self._is_needed(worker):
                 self._fence(f"{name} went: {reason}")
             self._dismiss(worker, pb.Dismissal.RELEASED, reason)
@@ -312,54 +298,36 @@ class Job:
             self._recover()
         if record.stage in (Stage.WAITING, Stage.INTERRUPTED) and (hello := self._wait_list.bootstrap_member()):
             self._bootstrap(hello)
-        if record.stage is Stage.RUNNING and (reason := self._hangs.of_whole_job(record)):
+        if record.stage is Stage.RUNNING and (reason := self._hangs.of_whole_job(record, self._recovery.reports)):
             self._fail("hang", reason)
         if record.stage is not Stage.RUNNING:
             return
-        if self.proposal and not self._building:
-            self._refuse_misfits(
-                self.proposal.joiners
-            )  # after a restart, no member may have been there to compare with
-        if self.proposal and not self._building:
-            self._issue_go(self.proposal)
-        elif not (record.fence or record.go or self.proposal) and now >= self._retry_at:
-            self._propose()
+        if built := self._proposals.take_built():
+            self._issue_go(built)
+        elif not (record.fence or record.go or self.proposal or self._unheard) and now >= self._retry_at:
+            self._refuse_misfits(self._wait_list.ready())
+            self._proposals.propose(self._staying)
         disband = not (self._staying or self._wait_list or record.go)
         if disband != self._disband:
             self._disband = disband
             self._outbox.notify(record.members)
             if disband:
-                self._withdraw_proposal()
+                self._proposals.withdraw()
 
     # Join and leave
 
-    def _propose(self) -> None:
-        current = self.record.current.members
-        self._refuse_misfits(self._wait_list.ready())
-        joiners = self._wait_list.next_joiners()
-        if joiners or 0 < len(self._staying) < len(current):
-            stay = list(self._staying) or [current[0]]  # the last holder hands over first
-            self.proposal = self._new_generation(stay + joiners, len(stay))
-            self._building = set(self.proposal.members)
-            self._outbox.notify(self.proposal.members)
-
-    def _on_build(self, worker: str, status: pb.Status, proposal: Generation, now: float) -> None:
-        self._building.remove(worker)
-        if not status.HasField("build_failure"):
-            return
-        self._withdraw_proposal()
-        for joiner, reason in self._wait_list.count_failed_build(worker, status.build_failure, proposal).items():
+    def _on_failed_build(self, worker: str, failure: pb.Failure, proposal: Generation, now: float) -> None:
+        if self._proposals.convicts(worker, failure, proposal):
+            self._recovery.convict(worker, f"it cannot build a group: {failure.reason}")
+            self._fence(f"{self.record.members[worker]}: {failure.reason}")
+            self._wait_list.pardon()
+        for joiner, reason in self._wait_list.count_failed_build(worker, failure, proposal).items():
             self._refuse(joiner, "unreachable", f"no group could be built with it: {reason}")
         if not proposal.joiners:
             self._retry_at = now + _RETRY_LEASES * self._leases.seconds
 
-    def _withdraw_proposal(self) -> None:
-        if self.proposal:
-            self._outbox.notify(self.proposal.members)
-            self.proposal, self._building = None, set()
-
     def _issue_go(self, proposal: Generation) -> None:
-        self.record.go, self.proposal = proposal, None
+        self.record.go = proposal
         self._add_members(proposal.joiners)
         self._outbox.broadcast()
 
@@ -390,26 +358,29 @@ class Job:
     def _fence(self, reason: str) -> None:
         if not self.record.fence:
             self.record.fence = clip(reason)
-            self._withdraw_proposal()
+            self._proposals.withdraw()
             self._outbox.broadcast()
 
     def _recover(self) -> None:
-        plan = self._recovery.plan()
+        plan = self._recovery.plan(self.workers)
         if plan is None:
             if not self._leases.silent:
                 self._give_up()
             return
-        if not plan.holders:
+        if not plan.members:
             self._fail("breaks_group", f"its only worker's group kept failing, last with {plan.reason}")
             return
-        kept = set(plan.holders)
+        kept = set(plan.members)
         for worker in [worker for worker in self.record.members if worker not in kept]:
             self._evict(worker, plan.culprits.get(worker))
         if plan.leader:
             self._finish(plan.leader, plan.reason)
+            return
+        if plan.starts_again:
+            self._issue_verdict("RESUME" if self.record.trained else "START", plan.members, 1, plan.reason)
         else:
-            self._issue_verdict("RECOVER", plan.holders, len(kept), plan.reason)
-            self._outbox.event("recovery", "recovery", plan.reason)
+            self._issue_verdict("RECOVER", plan.members, len(kept), plan.reason)
+        self._outbox.event("recovery", "recovery", plan.reason)
 
     def _evict(self, worker: str, why: tuple[str, str] | None = None) -> None:
         if worker in self._leases.silent:
@@ -424,7 +395,7 @@ class Job:
 
     def _issue_verdict(self, kind: str, members: list[str], holders: int, reason: str) -> None:
         record = self.record
-        record.current = record.verdict = self._new_generation(members, holders)
+        record.current = record.verdict = record.new_generation(members, holders)
         record.verdict_kind, record.verdict_ballots, record.reason = kind, record.ballots, reason
         record.go, record.fence = None, ""
         self._staying = self._staying_members()
@@ -444,16 +415,16 @@ class Job:
             self._dismiss(worker, pb.Dismissal.FINISHED, f"the job finished at step {record.step}")
 
     def _give_up(self) -> None:
-        dead = list(self._leases.silent)
+        dead, attempt = list(self._leases.silent), self.record.current.number
         for worker in dead:
             self._evict(worker)
-        if not (dead and self._count_crash(self.record.step, "every worker died")):
+        if not (dead and self._count_crash(self.record.step, attempt, "every worker died")):
             self._interrupt("no worker that has the job's state is left")
 
-    def _count_crash(self, step: int, reason: str) -> bool:
+    def _count_crash(self, step: int, attempt: int, reason: str) -> bool:
         """Counts a crash, and stops the job if there have been too many that got no further."""
         record = self.record
-        record.count_crash(step)
+        self._crashes.count(step, attempt)
         if record.crash_loop:
             reason = f"{CRASH_LIMIT} crashes without getting past step {record.crash_step}: {reason}"
             self._fail("crash_loop", reason)
@@ -473,18 +444,13 @@ class Job:
 
     def _stop(self, stage: Stage, reason: str, dismissal: pb.Dismissal.Kind.ValueType) -> None:
         record = self.record
-        self._withdraw_proposal()
+        self._proposals.withdraw()
         for worker in list(record.members):
             self._dismiss(worker, dismissal, reason)
         record.stage, record.reason, record.go, record.fence, record.leader = stage, reason, None, "", ""
         self._outbox.mark_dirty()
 
     # Bookkeeping
-
-    def _new_generation(self, members: list[str], holders: int) -> Generation:
-        self.record.last_number += 1
-        self._outbox.mark_dirty()
-        return Generation(self.record.last_number, tuple(members), holders)
 
     def _refuse(self, worker: str, cause: str, reason: str) -> None:
         self._outbox.event("refusal", cause, reason, self.workers[worker].hello.name)
@@ -496,7 +462,7 @@ class Job:
 
     def _drop(self, worker: str) -> None:
         if self.proposal and worker in self.proposal:
-            self._withdraw_proposal()
+            self._proposals.withdraw()
         if self.record.members.pop(worker, None) is not None:
             self._outbox.mark_dirty()
         if worker in self.record.removals:
@@ -504,6 +470,7 @@ class Job:
         self.workers.pop(worker, None)
         self._staying.pop(worker, None)
         self._leaving.discard(worker)
+        self._unheard.discard(worker)
         self._wait_list.remove(worker)
         self._recovery.forget(worker)
         self._hangs.note(worker, "")

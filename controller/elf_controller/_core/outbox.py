@@ -9,10 +9,16 @@ from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_REASON_CHARS, MAX_WORKERS_PER_JOB
 
 UNKNOWN = "the controller does not know it as a member"
+_NAMES_SHOWN = 4
 
 
 def clip(reason: str, room_for: str = "") -> str:
     return reason[: MAX_REASON_CHARS - len(room_for)]
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 @dataclass(frozen=True)

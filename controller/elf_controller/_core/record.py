@@ -11,7 +11,7 @@ from typing import Self
 
 from elf_proto import elf_pb2 as pb
 
-CRASH_LIMIT = 3  # crashes that do not get past one step, after which the job stops
+CRASH_LIMIT = 3  # attempts at one step that end in a crash, after which the job stops
 
 
 class Stage(StrEnum):
@@ -77,7 +77,7 @@ class JobRecord:
     first_shard: int = 0
     trained: bool = False  # whether a step was ever committed, after which fresh weights will not do
 
-    # How often workers have crashed without getting past `crash_step`.
+    # In how many attempts workers have crashed without getting past `crash_step`.
     crash_step: int = 0
     crashes: int = 0
 
@@ -101,6 +101,11 @@ class JobRecord:
         if status.holder and status.ballots >= self.ballots and (status.ballots or status.step):
             self.ballots, self.step, self.shard = status.ballots, status.step, status.shard
             self.first_shard = status.first_shard
+
+    def new_generation(self, members: list[str], holders: int) -> Generation:
+        """Store the record before announcing it."""
+        self.last_number += 1
+        return Generation(self.last_number, tuple(members), holders)
 
     def has_rank(self, worker: str) -> bool:
         """False for a member that is only waiting to be released."""

@@ -1,20 +1,26 @@
 """What a verdict will say: from the members' reports, who goes on, who leads, and why."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from elf_controller._core.failures import FailureTracker, stalled
+from elf_controller._core.failures import STRIKE_LIMIT, FailureTracker, broke_a_build, stalled
 from elf_controller._core.leases import Leases
-from elf_controller._core.outbox import clip
+from elf_controller._core.outbox import clip, listed
 from elf_controller._core.record import JobRecord
+from elf_controller._core.splits import cut_off
+from elf_controller._core.wait_list import brings
+from elf_controller._core.workers import WorkerState
 from elf_proto import elf_pb2 as pb
+from elf_proto._limits import MAX_LIST_ENTRIES
 
 
 @dataclass(frozen=True)
 class RecoveryPlan:
-    holders: list[str]  # who goes on, oldest first
+    members: list[str]  # who goes on, oldest first
     reason: str
     leader: str = ""  # set if the job is finished
     culprits: dict[str, tuple[str, str]] = field(default_factory=dict)  # each with an event's cause and reason
+    starts_again: bool = False  # the job's first group was never built, so its members need not be holders
 
 
 def holds(report: pb.Status, ballots: int) -> bool:
@@ -25,9 +31,11 @@ def holds(report: pb.Status, ballots: int) -> bool:
 class Recovery:
     def __init__(self, record: JobRecord, leases: Leases) -> None:
         self.reports: dict[str, pb.Status] = {}  # of members that commit nothing until the next verdict
+        self.survey = False  # whether the last verdict's members are to try every link between them
         self._record = record
         self._leases = leases
         self._failures = FailureTracker()
+        self._convicted: dict[str, str] = {}
         self._no_holder_at: int | None = None  # a count of ballots that these reports were searched for in vain
 
     def add_report(self, worker: str, status: pb.Status) -> None:
@@ -35,19 +43,25 @@ class Recovery:
         if holds(status, self._record.ballots):
             self._no_holder_at = None
 
+    def convict(self, worker: str, reason: str) -> None:
+        """The next verdict leaves this member out, if it has another holder."""
+        self._convicted[worker] = reason
+
     def forget(self, worker: str) -> None:
         self.reports.pop(worker, None)
 
     def reset(self) -> None:
         """The verdict is given."""
-        self.reports, self._no_holder_at = {}, None
+        self.reports, self._convicted, self._no_holder_at = {}, {}, None
+        # A report could not list a larger group's ranks.
+        self.survey = self._failures.strikes > 1 and len(self._record.members) <= MAX_LIST_ENTRIES
 
     def is_due(self) -> bool:
         """Whether there is a fence, and every member has reported or is silent."""
         accounted_for = len(self.reports) + len(self._leases.silent)
         return bool(self._record.fence) and accounted_for >= len(self._record.members)
 
-    def plan(self) -> RecoveryPlan | None:
+    def plan(self, workers: Mapping[str, WorkerState]) -> RecoveryPlan | None:
         """None if no holder has reported."""
         record, reports = self._record, self.reports
         if self._no_holder_at == record.ballots:
@@ -60,8 +74,19 @@ class Recovery:
             if reports[worker].phase == pb.Status.ENDED:
                 return RecoveryPlan(holders, self._how_it_ended(worker), leader=worker)
         reason = clip(self._root_cause())
-        culprits = self._culprits(holders, reason)
-        return RecoveryPlan([worker for worker in holders if worker not in culprits], reason, culprits=culprits)
+        starts_again = self._never_began()
+        members = [worker for worker in record.members if worker in reports] if starts_again else holders
+        culprits = self._culprits(members, reason)
+        kept = [worker for worker in members if worker not in culprits]
+        if starts_again and not (kept and brings(workers[kept[0]].hello) >= brings(workers[holders[0]].hello)):
+            return RecoveryPlan(holders, reason)  # at fault or not, only rank 0 can set the state up
+        return RecoveryPlan(kept, reason, culprits=culprits, starts_again=starts_again)
+
+    def _never_began(self) -> bool:
+        """Whether the job's first group failed in its build, so that no member's memory has been written to."""
+        record = self._record
+        is_first = record.verdict_kind != "RECOVER" and record.current == record.verdict and not record.go
+        return is_first and any(broke_a_build(report.failure) for report in self.reports.values())
 
     def _how_it_ended(self, leader: str) -> str:
         name, step, total = self._record.members[leader], self._record.step, self._record.total_steps
@@ -79,17 +104,32 @@ class Recovery:
                 return f"{names[worker]}: {report.failure.reason}"
         return self._record.fence
 
-    def _culprits(self, holders: list[str], reason: str) -> dict[str, tuple[str, str]]:
+    def _culprits(self, members: list[str], reason: str) -> dict[str, tuple[str, str]]:
         record = self._record
-        if 0 < len(late := stalled(self.reports, holders)) < len(holders):
+        if 0 < len(late := stalled(self.reports, members)) < len(members):
             self._failures = FailureTracker()
             why, stacks = "it kept the others waiting past their step timeout", {w: self.reports[w].stuck for w in late}
             return {worker: ("stalled", f"{why}, at {stack}" if stack else why) for worker, stack in stacks.items()}
-        if record.ballots > record.verdict_ballots or len(holders) < len(record.verdict.members):
+        if record.ballots > record.verdict_ballots or len(members) < len(record.verdict.members):
             self._failures = FailureTracker()
         # The others are left out in any case, so what they say is held against no one.
-        self._failures.add({worker: self.reports[worker] for worker in holders}, record)
-        if culprit := self._failures.culprit(holders):
+        heard = set(members)
+        reports = {worker: report for worker, report in self.reports.items() if worker in heard}
+        if not self._leases.silent:  # or else any failure may be a symptom of that loss
+            self._failures.add(reports, record)
+        if breakers := self._breakers(members, reason):
             self._failures = FailureTracker()
-            return {culprit: ("breaks_group", f"its group kept failing, last with {reason}")}
+        return {worker: ("breaks_group", why) for worker, why in breakers.items()}
+
+    def _breakers(self, members: list[str], reason: str) -> dict[str, str]:
+        names = self._record.members
+        if len(members) > 1 and (convicted := {w: why for w, why in self._convicted.items() if w in members}):
+            return convicted
+        if self._failures.strikes >= STRIKE_LIMIT and (cuts := cut_off(self.reports, members, self._record.verdict)):
+            why = "the network is split: it cannot reach, or cannot be reached by,"
+            return {worker: f"{why} {listed([names[peer] for peer in peers])}" for worker, peers in cuts.items()}
+        if culprit := self._failures.culprit(members):
+            failure = self.reports[culprit].failure
+            reason = f"{names[culprit]}: {failure.reason}" if failure.cause == pb.Failure.OWN else reason
+            return {culprit: f"its group kept failing, last with {reason}"}
         return {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from elf_controller._core.failures import suspects
 from elf_controller._core.outbox import UNKNOWN
 from elf_controller._core.record import Generation, JobRecord, Stage
+from elf_controller._core.traits import standard, typical
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import difference, trait_difference
 from elf_proto._limits import MAX_WORKERS_PER_JOB
@@ -19,7 +20,7 @@ _STRIKES_TO_BE_REFUSED = 4
 class _Entry:
     hello: pb.Hello
     strikes: int = 0
-    root_cause: str = ""  # from a member that could not reach it, which says more than the symptoms that follow
+    root_cause: str = ""  # from a member that saw more of it, which says more than the symptoms that follow
 
 
 class WaitList:
@@ -87,10 +88,7 @@ class WaitList:
         starting = self._record.stage is Stage.WAITING and not next(reversed(entries)).hello.held_step
         if starting and len(entries) < next(iter(entries)).hello.initial_workers:
             return None
-        hellos = sorted((entry.hello for entry in entries), key=lambda h: (h.held_step, h.can_resume), reverse=True)
-        others = [hello for hello in hellos if trait_difference(hello.traits, hellos[0].traits, "")]
-        outvoted = 2 * len(others) > len(hellos) and others[0].held_step == hellos[0].held_step
-        return others[0] if outvoted else hellos[0]
+        return best_founder([entry.hello for entry in entries])
 
     def misfits(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
         """Those of `workers` that cannot train beside the live `members`, each with why.
@@ -98,7 +96,7 @@ class WaitList:
         This is not asked on arrival: the job's members may be dead, and a resume may change what is compared here.
         """
         hellos = {worker: self._waiting[worker].hello for worker in workers}
-        traits = _traits_of(members) if hellos else []
+        traits = standard(members, hellos.values())
         return {worker: reason for worker, hello in hellos.items() if (reason := self._misfit(hello, traits))}
 
     def _misfit(self, hello: pb.Hello, traits: Sequence[pb.Trait]) -> str | None:
@@ -109,10 +107,9 @@ class WaitList:
 
     def doubts(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
         """The same for differences that may be harmless."""
-        traits = _traits_of(members)
-        reasons = {
-            w: trait_difference(self._waiting[w].hello.traits, traits, "the job", advisory=True) for w in workers
-        }
+        hellos = {worker: self._waiting[worker].hello for worker in workers}
+        traits = standard(members, hellos.values())
+        reasons = {w: trait_difference(hello.traits, traits, "the job", advisory=True) for w, hello in hellos.items()}
         return {worker: reason for worker, reason in reasons.items() if reason}
 
     def next_joiners(self) -> list[str]:
@@ -120,12 +117,19 @@ class WaitList:
         trusted = [worker for worker, entry in self._ready.items() if entry.strikes < _STRIKES_TO_GO_ALONE]
         return trusted or self.ready()[:1]
 
+    def pardon(self) -> None:
+        """The failed builds so far were a member's fault."""
+        for entry in self._waiting.values():
+            entry.strikes, entry.root_cause = 0, ""
+
     def count_failed_build(self, reporter: str, failure: pb.Failure, proposal: Generation) -> dict[str, str]:
         """Counts it against the proposal's joiners. Returns those that have had their chances, each with why."""
         at_fault = [worker for worker in suspects(reporter, failure, proposal) if worker in self._waiting][:1]
         if at_fault and at_fault != [reporter]:
             self._waiting[at_fault[0]].root_cause = failure.reason
         for joiner in at_fault or proposal.joiners:
+            if failure.cause == pb.Failure.OWN and not at_fault:
+                self._waiting[joiner].root_cause = f"{self._record.members[reporter]}: {failure.reason}"
             self._waiting[joiner].strikes += 2 if at_fault else 1
         return {
             joiner: entry.root_cause or failure.reason
@@ -134,6 +138,12 @@ class WaitList:
         }
 
 
-def _traits_of(members: Iterable[pb.Hello]) -> Sequence[pb.Trait]:
-    """A worker of an earlier release has none."""
-    return next((hello.traits for hello in members if hello.traits), [])
+def best_founder(hellos: Sequence[pb.Hello]) -> pb.Hello:
+    """Of those that bring the most, one that the majority can train beside."""
+    most = max(map(brings, hellos))
+    return typical([hello for hello in hellos if brings(hello) == most], hellos)
+
+
+def brings(hello: pb.Hello) -> tuple[int, bool]:
+    """Orders workers by how much of a job's state they could set up."""
+    return hello.held_step, hello.can_resume

@@ -155,8 +155,7 @@ def test_of_two_halves_that_both_reach_the_controller_only_one_goes_on(site):
     for worker in workers:
         worker.exit_code()
     went_on = [worker for worker in workers if last_step(worker) > 3]
-    # Blame goes by whose report comes first, so one of the half that goes on may have been evicted too.
-    assert "".join(worker.name for worker in went_on) in ("ab", "a", "b", "cd", "c", "d")
+    assert "".join(worker.name for worker in went_on) in ("ab", "cd")
     assert_finished(went_on)
     assert not any(worker.told("result") for worker in workers if worker not in went_on)
 

@@ -37,7 +37,9 @@ class Membership:
         self._client, self._settings, self._telemetry = client, settings, telemetry
         self._log = get_logger(worker=settings.name)
         self._lock = threading.Condition()
-        self._groups = GroupPool(client, settings, faults, GroupCallbacks(self._on_built, self._on_failure))
+        self._groups = GroupPool(
+            client, settings, faults, GroupCallbacks(self._on_built, self._on_failure, self._on_survey)
+        )
         self._opened = 0  # the newest generation that the training thread has used
         self._waiting = False
         self._leaving_since = math.inf
@@ -111,6 +113,7 @@ class Membership:
         member = self.member
         with self._lock:
             if member.runs(group.generation):
+                member.begin_round()
                 return Round(group, group.rank, group.size, member.position, member.ballots, member.has_joiners)
         return None
 
@@ -259,6 +262,10 @@ class Membership:
                 if group.generation != self.member.assignment.generation:  # a proposal, whose go waits for this
                     self._stream.report_now()
                 self._sync()
+
+    def _on_survey(self, group: Group, unreachable: list[int]) -> None:
+        with self._lock:
+            self.member.on_survey(group.generation, unreachable)
 
     def _on_failure(self, group: Group, failure: pb.Failure) -> None:
         with self._lock:

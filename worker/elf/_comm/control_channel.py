@@ -21,6 +21,8 @@ POLL_SECONDS = 0.05
 _LENGTH = struct.Struct("<Q")
 _TICKET_BYTES = 16
 _READ_BYTES = 1 << 16
+_BACKLOG = 4096  # nothing is accepted while this rank dials, and strangers must not crowd its peers out
+_MAX_CALLERS = 64
 
 
 class PeerLost(Exception):
@@ -34,6 +36,12 @@ class PeerLost(Exception):
         super().__init__(f"rank {rank} {what}{advice}")
 
 
+def published_address(store: Store, rank: int) -> tuple[str, int, str]:
+    """That rank's host, port and ticket, once it listens."""
+    host, port, ticket = json.loads(store.get(f"mesh/{rank}"))
+    return host, port, ticket
+
+
 class ControlChannel:
     """`check` is called while waiting, and ends the wait by raising."""
 
@@ -41,29 +49,40 @@ class ControlChannel:
         self._rank, self._size, self._check = rank, size, check
         # In round k each rank sends to the one 2**k below it, and hears from the one 2**k above.
         self._distances = [1 << k for k in range((size - 1).bit_length())]
+        self._ticket = secrets.token_bytes(_TICKET_BYTES)
         self._listener: socket.socket | None = None
+        self._callers: dict[socket.socket, bytes] = {}  # oldest first, each with its greeting so far
         self._outgoing: list[socket.socket] = []
         self._incoming: dict[int, socket.socket] = {}
         self._unread = [bytearray() for _ in self._distances]
 
-    def connect(self, store: Store, host: str, patience: float) -> None:
-        """`patience` is how long a peer's host may stay silent. Its kernel answers even while its process is slow."""
-        ticket = secrets.token_bytes(_TICKET_BYTES)
+    def listen(self, store: Store, host: str) -> None:
+        """`connect` does this, unless it is done."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # After a failure it stays open until `close`, or peers would be refused and blame this rank's address.
-        listener = self._listener = socket.create_server((host, 0), family=family)
-        store.set(f"mesh/{self._rank}", json.dumps([host, listener.getsockname()[1], ticket.hex()]))
+        self._listener = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
+        self._listener.setblocking(False)
+        store.set(f"mesh/{self._rank}", json.dumps([host, self._listener.getsockname()[1], self._ticket.hex()]))
+
+    def connect(self, store: Store, host: str, patience: float) -> None:
+        """`patience` is how long a peer's host may stay silent. Its kernel answers even while its process is slow."""
+        if not self._listener:
+            self.listen(store, host)
         for round_, distance in enumerate(self._distances):
             self._dial(store, (self._rank - distance) % self._size, round_, patience)
-        listener.settimeout(POLL_SECONDS)
         while len(self._incoming) < len(self._distances):
             self._check()
-            with suppress(TimeoutError):
-                self._accept(listener.accept()[0], ticket, patience)
-        listener.close()
+            self._accept()
+            for caller in list(self._callers):
+                self._hear_greeting(caller, patience)
+
+    def stop_listening(self) -> None:
+        for connection in filter(None, [self._listener, *self._callers]):
+            connection.close()
+        self._callers.clear()
 
     def _dial(self, store: Store, peer: int, round_: int, patience: float) -> None:
-        host, port, ticket = json.loads(store.get(f"mesh/{peer}"))
+        host, port, ticket = published_address(store, peer)
         try:
             self._outgoing.append(connection := socket.create_connection((host, port), patience))
             connection.sendall(bytes.fromhex(ticket) + bytes([round_]))
@@ -72,19 +91,40 @@ class ControlChannel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
 
-    def _accept(self, connection: socket.socket, ticket: bytes, patience: float) -> None:
-        connection.settimeout(patience)
-        greeting = b""
-        with suppress(OSError):
-            greeting = connection.recv(_TICKET_BYTES + 1)
-        if not hmac.compare_digest(greeting[:-1], ticket):
-            connection.close()  # a port scanner, or a member of some other group
+    def _accept(self) -> None:
+        """Waits a little for a new caller or a greeting, and for no caller in particular: it may never speak."""
+        assert self._listener
+        poller = select.poll()
+        for connection in (self._listener, *self._callers):
+            poller.register(connection, select.POLLIN)
+        poller.poll(POLL_SECONDS * 1000)
+        with suppress(BlockingIOError, ConnectionError):
+            caller = self._listener.accept()[0]
+            self._callers[caller] = b""
+            caller.setblocking(False)
+        if len(self._callers) > _MAX_CALLERS:
+            oldest = next(iter(self._callers))
+            del self._callers[oldest]
+            oldest.close()
+
+    def _hear_greeting(self, connection: socket.socket, patience: float) -> None:
+        try:
+            data = connection.recv(_TICKET_BYTES + 1 - len(self._callers[connection]))
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        greeting = self._callers[connection] = self._callers[connection] + data
+        if data and len(greeting) <= _TICKET_BYTES:
+            return
+        del self._callers[connection]
+        if not hmac.compare_digest(greeting[:-1], self._ticket):
+            connection.close()  # a survey, a port scanner, or a member of some other group
             return
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, min(math.ceil(patience), 127))
-        connection.setblocking(False)
         self._incoming[greeting[-1]] = connection
 
     def allgather(self, message: bytes) -> list[bytes]:
@@ -157,5 +197,6 @@ class ControlChannel:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        for connection in filter(None, [self._listener, *self._outgoing, *self._incoming.values()]):
+        self.stop_listening()
+        for connection in [*self._outgoing, *self._incoming.values()]:
             connection.close()

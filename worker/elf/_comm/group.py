@@ -17,9 +17,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, Store
 
 from elf._base.settings import Settings
-from elf._comm.backends import Backend, build_backend
+from elf._comm.backends import Backend, BuildError, build_backend
 from elf._comm.control_channel import POLL_SECONDS, ControlChannel, PeerLost
 from elf._comm.faults import FaultPlan, next_call_fails
+from elf._comm.survey import Survey
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import CollectiveError, ElfError
 
@@ -28,6 +29,7 @@ BUILD_SECONDS = 120.0
 VERSION = 2
 
 _ABORT_SECONDS = 10.0
+_SYMPTOM_SECONDS = 0.5
 _SCRIPTED = "a scripted failure"
 
 
@@ -38,6 +40,7 @@ class CallMismatch(CollectiveError):
 class GroupCallbacks(NamedTuple):
     on_built: Callable[["Group", pb.Failure | None], None]  # from the group's thread, whether or not that worked
     on_failure: Callable[["Group", pb.Failure], None]  # from whichever thread was using it
+    on_survey: Callable[["Group", list[int]], None] = lambda group, unreachable: None  # from the group's thread
 
 
 class Group:
@@ -55,6 +58,7 @@ class Group:
         self.error: str | None = None
         self.waiting = False  # for its peers
         self._settings, self._faults, self._callbacks = settings, faults, callbacks
+        self._surveys = assignment.survey
         self._deadline = self.created + BUILD_SECONDS
         self._channel = ControlChannel(self.rank, self.size, self._check)
         self._backend: Backend | None = None
@@ -92,6 +96,8 @@ class Group:
                 self._build(store, host, patience)
         except Exception as error:
             failure = _diagnose(error)
+            if failure.cause == pb.Failure.PEER:  # the first report ends the build for all, so let the cause go first
+                self._broken.wait(_SYMPTOM_SECONDS)
         self.ready = not failure
         self._callbacks.on_built(self, failure)
         self._broken.wait()
@@ -103,10 +109,21 @@ class Group:
         del backend  # its destructor can block, so it runs on this thread and outside the lock
 
     def _build(self, store: Store, host: str, patience: float) -> None:
+        if self._surveys:
+            survey = Survey(store, self.rank, self.size, patience)
+            self._channel.listen(store, host)
+            survey.run(self._check, lambda unreachable: self._callbacks.on_survey(self, unreachable))
         self._channel.connect(store, host, patience)
         # The back end's build cannot be interrupted, so enter it only with all present.
         self.version = min(int(version or 1) for version in self._channel.allgather(b"%d" % VERSION))
-        self._backend = build_backend(store, self.rank, self.size, host, self._settings)
+        self._channel.stop_listening()
+        try:
+            self._backend = build_backend(store, self.rank, self.size, host, self._settings)
+        except (ElfError, TimeoutError):  # the store's
+            raise
+        except Exception as error:
+            self._channel.probe()  # if a peer is lost, that is the cause
+            raise BuildError(error) from None
 
     # Failures
 
@@ -281,6 +298,8 @@ def _diagnose(error: Exception) -> pb.Failure:
     reason = str(error).partition("\n")[0][:500]
     if isinstance(error, PeerLost) and error.unreachable:
         return pb.Failure(cause=pb.Failure.UNREACHABLE, reason=reason, suspect=error.rank)
+    if isinstance(error, BuildError):
+        return pb.Failure(cause=pb.Failure.PEER if error.is_symptom else pb.Failure.OWN, reason=reason)
     if isinstance(error, TimeoutError):
         return pb.Failure(cause=pb.Failure.TIMEOUT, reason=reason)
     return pb.Failure(cause=pb.Failure.OWN if isinstance(error, OSError) else pb.Failure.PEER, reason=reason)

@@ -76,6 +76,8 @@ class Member:
         self._built = 0
         self._build_failure: pb.Failure | None = None
         self._busy = False
+        self._attempt = 0  # the generation in which it last began a round
+        self._unreachable: list[int] = []  # by this generation's survey
         self._alerts: list[pb.Alert] = []  # not yet acknowledged
         self._alert_count = 0
         self._ending = self._has_quit = False
@@ -186,7 +188,7 @@ class Member:
         self.phase = pb.Status.ENDED if self._ending or self.finished else pb.Status.RUNNING
         self.assignment, self.settled = assignment, False
         self.failure, self.go, self._agreed_go, self._busy = None, None, None, False
-        self._first_shard = self.position.shard
+        self._first_shard, self._unreachable = self.position.shard, []
 
     # From the groups
 
@@ -194,11 +196,17 @@ class Member:
         if self._proposal and generation == self._proposal.generation:
             self._built, self._build_failure = generation, failure
         elif failure:
-            self.on_failure(generation, failure)
+            self.on_failure(generation, _with(failure, pb.Failure(building=True)))
+
+    def on_survey(self, generation: int, unreachable: list[int]) -> None:
+        """The ranks not reached so far. They go into its report, even if another member's failure comes first."""
+        if self.runs(generation):
+            self._unreachable = unreachable
 
     def on_failure(self, generation: int, failure: pb.Failure, *, busy: bool = False) -> None:
         if self.runs(generation):
-            self.phase, self.failure, self._busy = pb.Status.HELD, failure, busy
+            self.phase, self._busy = pb.Status.HELD, busy
+            self.failure = _with(failure, pb.Failure(unreachable=self._unreachable))
 
     # From the training thread
 
@@ -219,6 +227,9 @@ class Member:
         else:
             self._enter(self._agreed_go)
         return True
+
+    def begin_round(self) -> None:
+        self._attempt = self.assignment.generation
 
     def catch_up(self, ballots: int, position: Position) -> None:
         """A joiner learns from rank 0 where its generation begins."""
@@ -264,4 +275,11 @@ class Member:
     def quit(self, failure: pb.Failure | None = None) -> None:
         """Goes without waiting to be replaced."""
         if not self.outcome:
-            self.phase, self.failure, self._has_quit = pb.Status.GONE, failure, True
+            self.phase, self._has_quit = pb.Status.GONE, True
+            self.failure = failure and _with(failure, pb.Failure(attempt=self._attempt))
+
+
+def _with(failure: pb.Failure, more: pb.Failure) -> pb.Failure:
+    """Leaves `failure` as it is, since one can stand for several groups."""
+    more.MergeFrom(failure)
+    return more

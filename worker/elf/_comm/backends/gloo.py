@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from elf._comm.backends.gloo_port import RecordingStore, shut_port
 from elf._comm.control_channel import POLL_SECONDS
 
 _LONGEST = timedelta(days=20)
@@ -24,9 +25,10 @@ class Gloo:
         self.timeout = timedelta(seconds=min(2 * step_timeout, _LONGEST.total_seconds()))
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=host)], _CONNECT
-        self.process_group = gloo(store, rank, size, options)
-        self._store = store  # torch holds only the C++ half of it
+        options._devices, options._timeout = [gloo.create_device(hostname=host, lazy_init=False)], _CONNECT
+        self._store = RecordingStore(store)  # torch holds only the C++ half of it
+        self.process_group = gloo(self._store, rank, size, options)
+        shut_port(self._store.published)
 
     def poll(self, work: Any) -> bool:
         """Waits a little for a collective, and says whether it is done."""
