@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from elf._base import forks
+
 EXIT_TERMINATED = 143
 EXIT_REMOVED = 75
 
@@ -29,12 +31,23 @@ class LeaveHandler:
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
+            forks.in_child(self._hand_back)
             self._previous = {each: signal.signal(each, self._handle) for each in (signal.SIGTERM, signal.SIGINT)}
 
     def restore(self) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _hand_back(self) -> None:
+        """In a forked child, which has no job to leave: whoever terminates it, as a Pool does, waits for its end."""
+        self._deferring, self._to_throw = False, None  # in case a handler of the user's calls this one's
+        self._previous = {n: handler for n, handler in self._previous.items() if signal.getsignal(n) == self._handle}
+        on_interrupt = self._previous.get(signal.SIGINT)
+        self.restore()
+        if on_interrupt is signal.default_int_handler:
+            # Ctrl-C reaches the whole process group, and the worker needs its children until it has left.
+            signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
 
     def defer_signals(self, deferring: bool) -> None:
         """While there is a job to leave or a checkpoint to write. At other times a signal takes effect at once."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
+from elf._base import forks
 from elf._base.settings import Settings
 from elf._client.hangs import HangDetector
 from elf._client.membership import Membership
@@ -18,7 +19,7 @@ from elf._protocol.member import Member, Outcome, Position
 from elf_controller import create_controller
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
-from elf_proto._errors import CollectiveError, ElfError, Evicted, JobFailed, Refused
+from elf_proto._errors import CollectiveError, ElfError, Evicted, JobFailed, Refused, UsageError
 from elf_proto._limits import MAX_REASON_CHARS
 from elf_proto._log import get_logger
 
@@ -57,6 +58,7 @@ class Session:
         self._newest: Membership | None = None
         self._held: _HeldState | None = None
         self._fruitless_joins = 0
+        self._in_child = False
 
     @property
     def joined(self) -> bool:
@@ -64,7 +66,7 @@ class Session:
 
     @property
     def outcome(self) -> Outcome | None:
-        return self._member.outcome
+        return Outcome.FINISHED if self._in_child else self._member.outcome  # a child has nothing left to end
 
     @property
     def is_holder(self) -> bool:
@@ -80,12 +82,15 @@ class Session:
 
     @property
     def _membership(self) -> Membership:
+        if self._in_child:
+            raise UsageError("this process was forked from a worker, and cannot take part in the job in its place")
         assert self._newest
         return self._newest
 
     @property
     def _member(self) -> Member:
-        return self._membership.member
+        assert self._newest
+        return self._newest.member
 
     # Joining
 
@@ -93,6 +98,7 @@ class Session:
         self._spec, settings, resources = spec, self._settings, self._resources
         address = settings.controller or resources.enter_context(create_controller()).address
         self._client = resources.enter_context(closing(Client(address)))
+        forks.in_child(self._disown)
         resources.callback(lambda: self._newest.close(_FREE_SECONDS) if self._newest else None)
         self._gpu = resources.enter_context(closing(GpuHealth(settings.device, self._telemetry)))
         resources.enter_context(closing(Watchdog(self._watch)))
@@ -203,7 +209,7 @@ class Session:
         self._hang.disarm()
 
     def alert(self, cause: str, reason: str) -> None:
-        if self._newest:
+        if self._newest and not self._in_child:
             self._newest.alert(cause, _sendable(reason))
 
     # Endings
@@ -214,22 +220,32 @@ class Session:
             self._newest.leave(reason)
 
     def finish(self) -> None:
-        self._membership.finish()
-        self._raise_if_stopped()
+        if not self._in_child:
+            self._membership.finish()
+            self._raise_if_stopped()
 
     def quit(self, exception: str | None = None) -> None:
-        if self._newest:
+        if self._newest and not self._in_child:
             self._newest.quit(
                 pb.Failure(cause=pb.Failure.EXCEPTION, reason=_sendable(exception)) if exception else None
             )
 
     def check_gpu(self) -> bool:
+        if self._in_child:
+            return False  # so it saves nothing
         if fault := self._gpu.check():
             self._membership.quit(pb.Failure(cause=pb.Failure.HARDWARE, reason=fault))
         return not fault
 
     def close(self) -> None:
-        self._resources.close()
+        if not self._in_child:
+            self._resources.close()
+
+    def _disown(self) -> None:
+        """In a forked child. The control channels close their own sockets, and no wait depends on the back end's."""
+        self._in_child = True
+        forks.never_destroy(self)
+        forks.drop_grpc_connections(self._client.address.port)
 
     def _watch(self) -> None:
         """On the watchdog's thread."""

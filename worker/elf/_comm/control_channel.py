@@ -16,6 +16,8 @@ from contextlib import suppress
 
 from torch._C._distributed_c10d import Store
 
+from elf._base import forks
+
 POLL_SECONDS = 0.05
 
 _LENGTH = struct.Struct("<Q")
@@ -45,6 +47,7 @@ class ControlChannel:
         self._outgoing: list[socket.socket] = []
         self._incoming: dict[int, socket.socket] = {}
         self._unread = [bytearray() for _ in self._distances]
+        forks.in_child(self.close)  # or its copies of the sockets would hide this process's death
 
     def connect(self, store: Store, host: str, patience: float) -> None:
         """`patience` is how long a peer's host may stay silent. Its kernel answers even while its process is slow."""

@@ -13,6 +13,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
+from elf._base import forks
 from elf._base.seeding import seed_generators
 from elf._data.loader_process import prepare_process
 from elf_proto._errors import UsageError
@@ -73,6 +74,7 @@ class Loader:
         except (TypeError, ValueError) as error:
             raise UsageError(f"the loader's options are wrong: {error}") from None
         self._iterator = iter(loader) if loader.num_workers or loader.pin_memory else None
+        forks.in_child(self._disown)
 
     def load(self, request: Request, following: Iterator[Request]) -> Any:
         """The part, on the device. `following` is what will be asked for next if nothing changes."""
@@ -96,6 +98,9 @@ class Loader:
 
     def close(self) -> None:
         self._iterator = None  # its destructor ends the processes
+
+    def _disown(self) -> None:
+        forks.never_destroy(self._iterator)
 
     def _take(self, iterator: Iterator[Any], request: Request, following: Iterator[Request]) -> Any:
         if request not in self._requested:
