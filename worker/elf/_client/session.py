@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from elf._base import forks
 from elf._base.settings import Settings
+from elf._client.description import within_limit
 from elf._client.hangs import HangDetector
 from elf._client.membership import Membership
 from elf._client.participant import JobSpec, Round
@@ -111,7 +112,7 @@ class Session:
             worker=uuid.uuid4().hex,
             name=self._settings.name,
             host=socket.gethostname(),
-            description=self._spec.description,
+            description=within_limit(self._spec.description),
             initial_workers=initial_workers,
             total_steps=self._spec.total_steps,
             can_resume=self._spec.has_checkpoints or held is not None,
