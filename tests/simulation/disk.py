@@ -3,24 +3,21 @@
 from contextlib import nullcontext
 
 from elf._base import codec
-from elf._state import checkpoints
 from simulation.threads import current_process, sleep
 
 
-def save_atomically(content, path):
+def write_file(file, state):
     process = current_process()
     sleep(process.world.delay())
-    state = codec.Encoded(content["skeleton"].encode(), content["tensors"])
-    values = codec.decode(state)
-    process.run.referee.saved(values)
-    process.run.files[checkpoints._File(values["step"], values["run_id"], path)] = state
+    process.run.referee.saved(codec.decode(state))
+    process.run.files[file] = state
 
 
 def list_files(_folder):
     return sorted(current_process().run.files, reverse=True)
 
 
-def read(path):
+def read_file(path):
     process = current_process()
     sleep(process.world.delay())
     return next(state for file, state in process.run.files.items() if file.path == path)

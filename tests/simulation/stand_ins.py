@@ -16,11 +16,10 @@ import filelock
 import pytest
 import torch
 
-from elf._base.files import save_atomically
 from elf._base.gpu import GpuMonitor
 from elf._comm.backends import build_backend
 from elf._protocol.member import Member
-from elf._state import checkpoints
+from elf._state import checkpoint_files
 from elf_proto._client import Client
 from elf_proto._log import get_logger
 from simulation import backend, disk, observer, rpc, sockets, threads
@@ -62,9 +61,11 @@ _STAND_INS = [
     (select, sockets),
     (Client, rpc.Client),
     (build_backend, backend.Backend),
-    (save_atomically, disk.save_atomically),
-    (checkpoints._files, disk.list_files),
-    (checkpoints._read, disk.read),
+    (checkpoint_files.check_writable, lambda _folder: None),
+    (checkpoint_files.list_files, disk.list_files),
+    (checkpoint_files.read_file, disk.read_file),
+    (checkpoint_files.write_file, disk.write_file),
+    (checkpoint_files.remove_files, lambda *_, **__: None),
     (filelock.FileLock, disk.FileLock),
     (GpuMonitor, _Gpu),
     (get_logger, _Log),
@@ -91,6 +92,5 @@ def installed():
                 for attribute, value in list(vars(module).items()):
                     if id(value) in stand_ins:
                         patch.setattr(module, attribute, stand_ins[id(value)])
-        patch.setattr(checkpoints.Checkpointer, "_prune", lambda _: None)  # which would look at the real disk
         patch.setattr("elf._comm.arrays._SMALL_BYTES", 64)  # so that gradients cross the back end, as on a GPU
         yield

@@ -1,0 +1,124 @@
+"""The files of a checkpoint folder: their names, their format, and telling a damaged one from a failing disk.
+
+Format 1 is a `torch.save` of `{"format": 1, "skeleton": str, "tensors": [...]}`, the last two as `codec` makes them.
+It loads with `weights_only=True`, and the archive's checksums reveal damage.
+"""
+
+import errno
+import os
+import re
+import sys
+import uuid
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from elf._base.codec import Encoded
+from elf._base.files import partial_files, patiently, remove_unless_locked, save_atomically
+from elf_proto._errors import CheckpointError
+
+FORMAT_VERSION = 1
+
+_NAME = re.compile(r"step-(\d+)-(\w+)-\w+\.pt")
+_FAILED_CALL = re.compile(r"unable to (open|stat|mmap) ")  # torch reports these as a RuntimeError
+
+
+class File(NamedTuple):
+    step: int
+    run_id: str
+    path: Path
+
+
+class Damaged(Exception):
+    """The file can be read, and its content is bad."""
+
+
+def new_file(folder: Path, step: int, run_id: str) -> File:
+    return File(step, run_id, folder / f"step-{step:09d}-{run_id}-{uuid.uuid4().hex[:8]}.pt")
+
+
+def list_files(folder: Path) -> list[File]:
+    """Newest first."""
+    try:
+        matches = map(_NAME.fullmatch, patiently(lambda: _names(folder)))
+    except OSError as error:
+        raise CheckpointError(f"cannot list the checkpoints in {folder}: {error}") from None
+    return sorted((File(int(match[1]), match[2], folder / match[0]) for match in matches if match), reverse=True)
+
+
+def check_writable(folder: Path) -> None:
+    """By writing, since permissions say nothing of a full or read-only volume, or of what root may do."""
+    probe = folder / ".probe"
+    save_atomically(None, probe)
+    with suppress(OSError):
+        probe.unlink()
+
+
+def write_file(file: File, state: Encoded) -> None:
+    save_atomically(
+        {"format": FORMAT_VERSION, "skeleton": state.skeleton.decode(), "tensors": state.tensors}, file.path
+    )
+
+
+def remove_files(folder: Path, files: list[File], partials_before: int) -> None:
+    """Also removes what dead writers have left of the steps before `partials_before`."""
+    steps = {path: int(match[1]) for path in partial_files(folder) if (match := _NAME.search(path.name))}
+    remove_unless_locked(path for path, step in steps.items() if step < partials_before)
+    for file in files:
+        file.path.unlink(missing_ok=True)
+
+
+def read_file(path: Path) -> Encoded | None:
+    """None if a running job has just pruned it. Raises `Damaged`, or `CheckpointError` if it cannot be read."""
+
+    def attempt() -> Encoded | None:
+        try:
+            with suppress(Damaged):  # a read that went wrong can look like damage, but hardly twice
+                return _load(path)
+            return _load(path)
+        except OSError:
+            if path.name in _names(path.parent):
+                raise
+            return None
+
+    try:
+        return patiently(attempt)
+    except OSError as error:
+        raise CheckpointError(f"cannot read the checkpoint {path}: {error}") from None
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def _load(path: Path) -> Encoded:
+    handled = sys.exception()  # by some caller, which makes it the context of whatever is raised here
+    try:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            if entry := archive.testzip():
+                raise Damaged(f"{entry} fails its checksum")
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if content["format"] != FORMAT_VERSION:
+            raise CheckpointError(f"{path} has format {content['format']}, which needs a newer release of elf")
+        return Encoded(content["skeleton"].encode(), content["tensors"])
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # a damaged archive or pickle can raise almost anything
+        raise _disk_error(error, handled) or Damaged(str(error).partition("\n")[0]) from None
+
+
+def _disk_error(error: Exception, handled: BaseException | None) -> OSError | None:
+    """The failed system call behind `error`, if there is one. zipfile and torch hide it behind errors of their own."""
+    if isinstance(error, RuntimeError) and _FAILED_CALL.match(str(error)):
+        return OSError(errno.EIO, str(error).partition("\n")[0])
+    cause = error if isinstance(error, OSError) else error.__context__
+    # EINVAL comes from a seek to where a damaged directory points.
+    if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL) and cause is not handled:
+        return OSError(cause.errno, cause.strerror)
+    return None
