@@ -15,6 +15,7 @@ from elf._base.seeding import derive_seed, seed_generators
 from elf._comm.group import Group
 from elf._data.loader import Loader, Request
 from elf._data.shares import even_share
+from elf._train import scalars
 from elf_proto._errors import UsageError
 
 
@@ -63,8 +64,14 @@ class Evaluation:
         return [number for number in self._numbers if number not in self._results]
 
     def _share(self, group: Group, call: str, results: Mapping[int, Any]) -> None:
-        for message in group.exchange(call, codec.dumps(results, "the evaluation's result")):
-            self._results |= codec.loads(message, self._device)
+        name = "the evaluation's result"
+        try:
+            own = codec.dumps(scalars.pack(results) if group.version > 1 else results, name)
+        except (UsageError, RecursionError):
+            own = codec.dumps(results, name)  # whose error says where in the user's own value the fault is
+        for message in group.exchange(call, own):
+            received = codec.loads(message, self._device)
+            self._results |= received if isinstance(received, dict) else scalars.unpack(*received)
 
     def _compute(self, numbers: Sequence[int], lost: Callable[[], bool]) -> None:
         for place, number in enumerate(numbers):
