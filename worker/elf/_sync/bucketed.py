@@ -94,11 +94,10 @@ class BucketedReducer:
         number, view = self._slots.get(index, (-1, gradient))
         if number < self._sent or gradient.is_sparse:
             self._loose[index] = accumulate(self._loose[index], gradient) if index in self._loose else gradient
-        elif index in self._filled:
-            view.add_(gradient)
         else:
-            view.copy_(gradient)
+            (view.add_ if index in self._filled else view.copy_)(gradient)
             self._filled.add(index)
+            self._buckets[number].note_write()
         if self._last_part and number >= 0:
             self._count(index, number)
 
@@ -115,6 +114,7 @@ class BucketedReducer:
     def _send_next(self) -> None:
         assert self._group
         bucket = self._buckets[self._sent]
+        bucket.await_writes()
         for index, view in zip(bucket.indices, bucket.views, strict=True):
             if index not in self._filled:
                 view.zero_()

@@ -22,6 +22,20 @@ class GradBucket:
             piece.as_strided(parameters[index].shape, torch.empty_like(parameters[index], device="meta").stride())
             for index, piece in zip(indices, flat.split(sizes), strict=True)
         ]
+        self._gpu = flat.device.index if flat.is_cuda else None
+        self._writers: dict[int, torch.cuda.Stream] = {}  # by handle
+
+    def note_write(self) -> None:
+        """Autograd hands each gradient over on the CUDA stream that its parameter was used on."""
+        if self._gpu is not None and (handle := _current_handle(self._gpu)) not in self._writers:
+            self._writers[handle] = torch.cuda.current_stream(self._gpu)
+
+    def await_writes(self) -> None:
+        """Puts the current stream, which is the only one that a collective waits for, behind all that have written."""
+        if self._gpu is not None:
+            self._writers.pop(_current_handle(self._gpu), None)
+            while self._writers:
+                torch.cuda.current_stream(self._gpu).wait_stream(self._writers.popitem()[1])
 
 
 def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[GradBucket]:
@@ -42,6 +56,11 @@ def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[
         # pages back to the kernel in every step, which costs a tenth of a small model's time. This touches no page.
         torch.empty(_LATER_BYTES, dtype=torch.uint8, device="cpu")
     return buckets
+
+
+def _current_handle(gpu: int) -> int:
+    """This runs for every gradient, and `torch.cuda.current_stream` takes microseconds to make its object."""
+    return torch._C._cuda_getCurrentRawStream(gpu)  # noqa: SLF001
 
 
 def _padded(parameter: torch.Tensor) -> int:
