@@ -9,6 +9,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 from torch.utils.data import TensorDataset, default_collate
 
 import elf
+from elf._base.seeding import derive_seed, seed_generators
 from elf._data.schedule import BatchSchedule
 from support.harness import await_go, kill
 from support.regression import batches, sizes
@@ -100,7 +101,9 @@ def plain(actor, kind):
             part = indices[start : start + size]
             step.scaler, step.fraction = recipe.scaler, len(part) / len(indices)
             batch = collate([dataset[i] for i in part])
+            seed_generators(derive_seed(0, "forward", index, start), actor.device)
             recipe.backward(tree_map_only(torch.Tensor, lambda t: t.to(actor.device), batch), step)
+        seed_generators(derive_seed(0, "after", index), actor.device)
         recipe.update(step)
         losses[index] = step.loss
     return recipe.outcome(), losses
@@ -145,3 +148,15 @@ def assert_as_plain(cluster, kind, **options):
     assert_same(losses, expected_losses, kind.tolerance)
     assert_same(state, expected_state | {k: v for k, v in state.items() if kind.unlike_plain in k}, kind.tolerance)
     return state
+
+
+def assert_as_plain_through_a_resume(cluster, kind):
+    """Through two kills and a join, and then by two new workers from that run's checkpoint of step 9."""
+    folder = cluster.folder / "checkpoints"
+    options = {"checkpoint_dir": folder, "checkpoint_every": 9}
+    state = assert_as_plain(cluster, kind, **options)
+    max(folder.glob("step-*.pt")).unlink()
+    for worker in [cluster.spawn(elastic, kind, initial_workers=2, job="resumed", **options) for _ in range(2)]:
+        resumed, losses = worker.result()
+        assert min(losses) == 9
+        assert_same(resumed, state, kind.tolerance)

@@ -302,6 +302,9 @@ class Cluster:
         events = self.call("ListEvents", pb.ListEventsRequest()).events
         return [event for event in events if not kinds or event.kind in kinds]
 
+    def alerts(self, cause):
+        return [event for event in self.events("error") if event.cause == cause]
+
     def failures(self):
         return [(event.worker, event.cause) for event in self.events("failure")]
 

@@ -36,6 +36,27 @@ def test_a_step_describes_the_whole_batch_and_dropped_attempts_do_not_count(clus
         assert totals == {"samples": 2 * len(indices), "total": sum(indices), "halves": len(indices) / 2}
 
 
+def count_tokens(actor, **options):
+    model, optimizer, _ = build(actor.device)
+    with elf.Trainer(model, optimizer, **options) as trainer:
+        for step in trainer.steps(range(SAMPLES), micro_batch_size=3, **SCHEDULE):
+            for indices in step:
+                counts = torch.bincount(indices, minlength=10**6)
+                step.add(counts=counts, halves=counts[:5000] / 2)
+                actor.at("inside", step.index, trainer)
+            expected = torch.bincount(torch.tensor(step.indices), minlength=10**6)
+            assert torch.equal(step.totals["counts"], expected)
+            assert torch.equal(step.totals["halves"], expected[:5000].double() / 2)
+            actor.tell("step", (step.index, trainer.world_size))
+            actor.at("after", step.index, trainer)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_million_counts_are_summed_through_kills_and_a_join(any_cluster, deterministic):
+    survivor, _ = disturbed(any_cluster, function=count_tokens, deterministic=deterministic)
+    assert len(survivor.told("step")) == STEPS
+
+
 def weigh_nothing(actor, scaled):
     model, _, _ = build()
     optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", enabled=scaled)

@@ -303,7 +303,7 @@ class Trainer:
         """True on one member: rank 0 while the job runs, and afterwards the one that the controller has named."""
         self._finish_if_broken_out()
         if self._engine is None or not (self._engine.round or self._engine.ended):
-            advice = "do it in the loop, `if trainer.is_leader and not started:`; see Logging in docs/guide.md"
+            advice = "ask in the loop, since the leader can change: see 'Logging from the leader' in docs/recipes.md"
             self._warnings.once("trainer.is_leader is false on every worker before its first step", advice)
         return self._engine is not None and self._engine.is_leader
 
