@@ -16,6 +16,7 @@ class Process:
         self.readers = []  # the threads that wait for any of them
         self.member = self.stream = None  # the newest
         self.state = None  # the lineage of what is in its memory, even after an eviction
+        self.finished_jobs = set()
         # Faults
         self.frozen_until = self.cut_until = self.flaky_until = self.unreachable_until = self.bad_build_until = 0.0
         self.troubled_until = -math.inf  # the end of the last fault that kept it from the controller

@@ -51,6 +51,16 @@ class _Gpu:
         pass
 
 
+class _FinishedJobs:
+    """A global variable, which each process has to itself."""
+
+    def add(self, job):
+        current_process().finished_jobs.add(job)
+
+    def __contains__(self, job):
+        return job in current_process().finished_jobs
+
+
 _STAND_INS = [
     (threading, threads),
     (time, threads),
@@ -93,4 +103,5 @@ def installed():
                     if id(value) in stand_ins:
                         patch.setattr(module, attribute, stand_ins[id(value)])
         patch.setattr("elf._comm.arrays._SMALL_BYTES", 64)  # so that gradients cross the back end, as on a GPU
+        patch.setattr("elf._train.trainer._finished_jobs", _FinishedJobs())
         yield

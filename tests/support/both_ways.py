@@ -1,5 +1,6 @@
 """One recipe, trained in plain PyTorch in one process, and with elf through two kills and a join."""
 
+import enum
 import numbers
 
 import torch
@@ -56,6 +57,9 @@ class Recipe:
     def step_options(self):
         return {}
 
+    def prepare(self, step):
+        """Before the inner loop."""
+
     def loss(self, batch):
         x, y = batch
         return F.mse_loss(self.model(x), y)
@@ -75,6 +79,7 @@ class Recipe:
         self.check()
         holders = {"model": self.model, "scaler": self.scaler} | dict(enumerate(self.optimizers)) | self.state
         leaves, _ = tree_flatten_with_path({name: each.state_dict() for name, each in holders.items() if each})
+        leaves = [(path, leaf.value if isinstance(leaf, enum.Enum) else leaf) for path, leaf in leaves]
         return {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor | numbers.Number)}
 
 
@@ -97,6 +102,7 @@ def plain(actor, kind):
         step, size = _PlainStep(index), options["micro_batch_size"] if recipe.in_parts else len(indices)
         for optimizer in recipe.optimizers:
             optimizer.zero_grad()
+        recipe.prepare(step)
         for start in range(0, len(indices), size):
             part = indices[start : start + size]
             step.scaler, step.fraction = recipe.scaler, len(part) / len(indices)
@@ -114,6 +120,7 @@ def elastic(actor, kind, **trainer_options):
     options = {"state": recipe.state, "scaler": recipe.scaler} | recipe.trainer_options() | trainer_options
     with elf.Trainer(recipe.model, recipe.optimizers, **options) as recipe.trainer:
         for step in recipe.trainer.steps(recipe.dataset(), **SCHEDULE | recipe.step_options()):
+            recipe.prepare(step)
             for batch in step:
                 recipe.backward(batch, step)
                 actor.at("inside", step.index, recipe.trainer)

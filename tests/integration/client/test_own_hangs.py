@@ -6,8 +6,7 @@ import threading
 import pytest
 
 import elf
-from elf._client import hangs
-from support.harness import DEADLINE, prepared, wait_until
+from support.harness import DEADLINE
 from support.regression import assert_finished, train
 
 

@@ -186,6 +186,19 @@ class ClampedInTheForwardPass(Recipe):
 
 
 @followed
+class PrunedFurtherBeforeTheInnerLoop(Recipe):
+    """In a joiner's and a resume's first step, no forward pass has computed the weight that pruning goes by."""
+
+    def network(self):
+        model = super().network().double()
+        prune.identity(model[0], "weight")
+        return model
+
+    def prepare(self, step):
+        prune.l1_unstructured(self.model[0], "weight", 4)
+
+
+@followed
 class ABufferThatBeginsAsNone(Recipe):
     def network(self):
         model = super().network()

@@ -5,12 +5,11 @@ import re
 import pytest
 import torch
 
+import elf
+from elf._state.drift import DriftCheck
 from support.devices import also_on_fake_nccl
 from support.harness import Trap, await_go
 from support.regression import STEPS, assert_close, assert_finished, plain, train
-
-import elf
-from elf._state.drift import DriftCheck
 
 
 def flip_a_bit(actor, trainer):

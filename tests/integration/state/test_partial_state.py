@@ -37,8 +37,8 @@ def flip_a_bit(actor, trainer):
 
 def test_a_member_with_half_a_repair_joins_again(any_cluster):
     holds = {("after", 7): hold_transfers_after_the_skeleton}
-    scripts = [holds, holds | {("after", 9): flip_a_bit}, {("after", 10): await_workers(2)}]
-    sender, drifted, sound = any_cluster.start(train, scripts, drift_every=5)
+    scripts = [{("after", 10): await_workers(2)}, holds | {("after", 9): flip_a_bit}, holds]
+    sound, drifted, sender = any_cluster.start(train, scripts, drift_every=5)
     kill_the_sender(sender, drifted)
     assert_finished([sound, drifted])
     assert "a failed repair has overwritten" in drifted.output

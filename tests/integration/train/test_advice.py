@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import elf
 from support.both_ways import Recipe, elastic
 
 CASES = []

@@ -67,9 +67,9 @@ def test_a_joiner_that_differs_is_refused(cluster, difference, words):
 
 
 def test_at_the_start_the_odd_one_is_refused_though_it_came_first(cluster):
-    odd = cluster.spawn(train, initial_workers=2, **OTHER_ORDER)
+    odd = cluster.spawn(train, initial_workers=3, **OTHER_ORDER)
     wait_until(lambda: odd.name in cluster.workers())
-    others = [cluster.spawn(train, initial_workers=2) for _ in range(2)]
+    others = [cluster.spawn(train, initial_workers=3) for _ in range(2)]
     assert isinstance(odd.error(), elf.Refused)
     assert [each.result() for each in others] == [2, 2]
 

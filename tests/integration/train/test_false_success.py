@@ -2,10 +2,9 @@
 
 import math
 import shutil
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
-import torch
 import torch.nn.functional as F
 from rich.progress import track
 

@@ -18,7 +18,7 @@ def evaluate(fn, version=2, length=1000):
     """The totals, and the message that carried them."""
     exchange = Mock(side_effect=lambda call, payload: [payload])
     evaluation = Evaluation(Loader(range(length), CPU, {"collate_fn": list}), length, 100, fn, 0, CPU)
-    evaluation.run(Mock(rank=0, size=1, error=None, version=version, exchange=exchange))
+    evaluation.run(Mock(rank=0, size=1, error=None, version=version, exchange=exchange), lambda: None)
     return evaluation.totals(), exchange.call_args.args[1]
 
 

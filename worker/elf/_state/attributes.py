@@ -6,6 +6,8 @@ Only those that have changed since training began are sent and saved, so that a 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from torch import nn
+
 Owners: TypeAlias = Iterable[tuple[str, object]]
 Values: TypeAlias = dict[str, dict[str, Any]]  # by owner, and then by attribute
 
@@ -27,7 +29,7 @@ class Attributes:
     def changed(self, owners: Owners) -> tuple[Values, list[str]]:
         """Those that can be carried, and the names of those that cannot.
 
-        A number that has changed beside some other object is taken to describe a cache, and is no use without it.
+        A module's number that has changed beside some other object is taken to describe a cache, and is no use alone.
         """
         carried: Values = {}
         left: list[str] = []
@@ -37,7 +39,8 @@ class Attributes:
                 continue
             changes = {key: value for key, value in now.items() if key not in initial or initial[key] != value}
             plain = {key: value for key, value in changes.items() if not isinstance(value, _Other)}
-            if len(plain) < len(changes) and not type(owner).__module__.startswith("torch."):
+            may_cache = isinstance(owner, nn.Module) and not type(owner).__module__.startswith("torch.")
+            if may_cache and len(plain) < len(changes):
                 left += [f"{name}.{key}".lstrip(".") for key in plain]
             elif plain:
                 carried[name] = plain
@@ -55,7 +58,11 @@ class Attributes:
 
 
 def _snapshot(owner: object) -> dict[str, Any]:
-    return {key: _summary(value) for key, value in vars(owner).items() if key not in _SKIPPED}
+    return {key: _summary(value) for key, value in vars(owner).items() if key not in _SKIPPED and not _is_hooks(key)}
+
+
+def _is_hooks(key: str) -> bool:
+    return key.startswith("_") and "_hook" in key
 
 
 def _summary(value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from elf._base.derived_weights import derived_weights
 from elf._base.tensors import dense, is_plain
 from elf._state.attributes import Attributes
 from elf_proto._errors import UsageError
@@ -34,7 +35,9 @@ class ModuleState:
         }
         modes = {name: module.training for name, module in modules}
         buffers = [name for name, _ in self._module.named_buffers() if name not in self._buffer_names]
-        return {"training": modes, "attributes": attributes, "buffers": buffers, "non_persistent_buffers": caches}, left
+        derived = {each.path: getattr(each.module, each.attribute).detach() for each in derived_weights(self._module)}
+        tensors = {"buffers": buffers, "non_persistent_buffers": caches, "derived_weights": derived}
+        return {"training": modes, "attributes": attributes} | tensors, left
 
     def changes(self) -> dict[str, Any]:
         """Something comparable for each plain attribute and non-persistent buffer that is not as it was."""
@@ -72,6 +75,10 @@ class ModuleState:
         for name in extras["training"].keys() & modules.keys():
             modules[name].training = extras["training"][name]
         self._attributes.load(dict(self._module.named_modules()), extras["attributes"])
+        for each in derived_weights(self._module):
+            each.recompute()  # for its device
+            if (value := extras["derived_weights"].get(each.path)) is not None:
+                setattr(each.module, each.attribute, value.to(getattr(each.module, each.attribute).device))
         for name, value in extras["non_persistent_buffers"].items():
             prefix, _, key = name.rpartition(".")
             if (module := modules.get(prefix)) is None:

@@ -59,7 +59,7 @@ class Structure:
         )
         for parameter in optimized:
             if parameter not in known and parameter not in in_model:
-                self.add_outside(parameter)
+                self._add_outside(parameter)
         self._retired = [parameter for parameter in self._retired if parameter in optimized]
         self._modules = list(self._model.modules())  # held, so that no id is used again
         self._dicts: list[Any] = [each for module in self._modules for each in (module._parameters, module._modules)]
@@ -67,7 +67,12 @@ class Structure:
         self.scans += 1
         self._seen = self._signature()
 
-    def add_outside(self, parameter: torch.Tensor) -> None:
+    def add_retired(self, parameter: torch.Tensor) -> None:
+        """Stands for one that the job has replaced in the model, and still has in an optimizer."""
+        self._add_outside(parameter)
+        self._retired.append(parameter)
+
+    def _add_outside(self, parameter: torch.Tensor) -> None:
         self._append(f"{len(self.outside)} outside the model", parameter)
         self.outside.append(len(self.parameters) - 1)
 

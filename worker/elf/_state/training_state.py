@@ -116,7 +116,7 @@ class TrainingState:
         """The rest of the state, and the names of any attributes that have changed and cannot be carried."""
         model, left = self.modules.extras(live=live)
         held = {name: module.extras(live=live) for name, module in self._held_modules.items()}
-        optimizers, left_on_optimizers = self._optimizer_attributes.changed(self._custom_optimizers().items())
+        optimizers, _ = self._optimizer_attributes.changed(self._custom_optimizers().items())
         index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
         extras = {
             "model": model,
@@ -125,7 +125,7 @@ class TrainingState:
             "groups": [[[index_of[p] for p in g["params"]] for g in each.param_groups] for each in self.optimizers],
             "unsent": sorted(self._unsent),
         }
-        return extras, [*left, *left_on_optimizers, *(name for _, names in held.values() for name in names)]
+        return extras, [*left, *(name for _, names in held.values() for name in names)]
 
     def reusable(self) -> dict[str, torch.Tensor]:
         """The tensors into which a transfer may write directly, by their path in `state_dict`."""
@@ -146,8 +146,8 @@ class TrainingState:
         self._unsent = self._unsent & set(extras["unsent"]) if extras else self._unsent - sent
         unsent = set(self._names_in_model(self._unsent))
         self.modules.load(values["model"], extras and extras["model"], live=live, unsent=unsent)
-        for value in values["other_parameters"][len(structure.outside) :]:  # replaced, and still in an optimizer
-            structure.add_outside(nn.Parameter(value.to(self.device)))
+        for value in values["other_parameters"][len(structure.outside) :]:
+            structure.add_retired(nn.Parameter(value.to(self.device)))
         for index, value in zip(structure.outside, values["other_parameters"], strict=False):
             self._load_outside(self.parameters[index], value)
         weights = [value for value in values["model"].values() if isinstance(value, torch.Tensor)]

@@ -31,8 +31,8 @@ def _of_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, list[
         groups = [group | {"lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
         owner = f"optimizer {number}" if len(optimizers) > 1 else "the optimizer"
         for key in groups[0] if groups else ():
-            values = [_plain(group.get(key)) for group in groups]
-            if key not in _NO_SETTING and any(value is not None for value in values):
+            values = [] if key in _NO_SETTING else [_plain(group.get(key)) for group in groups]
+            if any(value is not None for value in values):
                 yield f"{owner}'s {'learning rate, lr,' if key == 'lr' else key}", values
 
 
@@ -60,8 +60,10 @@ def _plain(value: Any) -> str | None:
     """To twelve digits, since a host's maths library may round the last one otherwise."""
     if isinstance(value, bool | str):
         return str(value)
-    if isinstance(value, int | float) or getattr(value, "ndim", None) == 0:
+    if isinstance(value, int | float):
         return f"{value:.12g}"
+    if getattr(value, "ndim", None) == 0:
+        return _plain(value.item())
     if isinstance(value, tuple | list | Counter) and None not in (parts := [_plain(each) for each in value]):
         return f"({', '.join(map(str, parts))})"
     return None

@@ -65,7 +65,7 @@ class Attempt:
         self._statistics: torch.Tensor | None = None
         self._works: list[Any] = []
         self._began = time.monotonic()
-        context.begin(group)
+        context.begin(group, idle=not workload.part_sizes, some_idle=workload.total_parts < group.size)
 
     # This member's parts
 
@@ -149,7 +149,7 @@ class Attempt:
         if group.size > 1:
             group.wait(self._works)
         gradients, statistics = self._sum_gradients(reports)
-        buffers = self._share_buffers(changed, working[0] if group.version > 1 else 0)
+        buffers = self._share_buffers(changed, working[0] if working and group.version > 1 else 0)
         if group.size > 1:
             context.writes.reconcile(group, [report.written_parameters for report in reports], working)
             if any(report.wants_hyperparameters for report in reports):

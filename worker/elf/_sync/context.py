@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from elf._base.derived_weights import derived_weights
 from elf._base.warnings import Warnings
 from elf._comm.group import Group
 from elf._sync.buffers import BatchNormStats, OtherBuffers, Values
@@ -60,12 +61,15 @@ class StepContext:
         self.reducer.set_parameters(self.parameters)
         self._surveyed_for = None
 
-    def begin(self, group: Group) -> None:
+    def begin(self, group: Group, *, idle: bool, some_idle: bool) -> None:
+        """A member is idle if the batch has no part for it."""
         if group is not self._surveyed_for:
             self._survey(group)
         self.statistics.snapshot()
         self.buffers.snapshot()
-        self.writes.snapshot()
+        self.writes.snapshot(some_idle=some_idle)
+        for weight in derived_weights(self._model) if idle else ():
+            weight.recompute()
         self.reducer.begin(group)
         self._open = True
 

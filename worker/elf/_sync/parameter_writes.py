@@ -25,7 +25,8 @@ _ADVICE = (
 class ParameterWrites:
     """Every attempt reads the parameters' version counters.
 
-    A write through `.data` leaves those alone, so this object's first attempt also compares the parameters' norms.
+    A write through `.data` leaves those alone, so some attempts also compare the parameters' norms: this object's
+    first, and those in which a member has no part, and so would miss the write.
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor], names: Sequence[str], warnings: Warnings) -> None:
@@ -35,7 +36,8 @@ class ParameterWrites:
         self._written: set[int] = set()
         self._audited = False
 
-    def snapshot(self) -> None:
+    def snapshot(self, *, some_idle: bool) -> None:
+        self._audited &= not some_idle
         self._versions = list(map(_VERSION, self._watched))
         self._norms = {} if self._audited else self._read_norms()
 

@@ -78,7 +78,9 @@ class Rounds:
 
     def compare_final_weights(self, *, raised: bool) -> bool:
         """This member's loop has ended. If an exception ended it, and not the others' too, this returns False."""
-        while not self._state.is_spoiled and (round_ := self._begin(training=False)):
+        while not self._state.is_spoiled and self._participant.outcome is not Outcome.FINISHED:
+            if (round_ := self._begin(training=False)) is None:
+                break
             group = round_.group
             if group.size == 1 or group.version == 1:
                 break
