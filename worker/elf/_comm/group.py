@@ -231,6 +231,8 @@ class Group:
         return self._start("allreduce", [tensor], options=options)
 
     def wait(self, works: Sequence[Any]) -> None:
+        if not (works or self.error):
+            return
         with self._guard():
             assert self._backend
             for work in works:

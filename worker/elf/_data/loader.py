@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils._pytree import tree_map
@@ -136,7 +137,7 @@ class _Parts(Dataset[Any]):
     def fetch(self, request: Request) -> Any:
         dataset = self.dataset
         if type(dataset) is TensorDataset and self._collate is default_collate:
-            indices = torch.tensor(request.indices)
+            indices = torch.from_numpy(np.array(request.indices, np.int64))  # several times faster than torch.tensor
             return [tensor.index_select(0, indices.to(tensor.device)) for tensor in dataset.tensors]
         seed_generators(request.seed)
         if getattr(dataset, "__getitems__", None):

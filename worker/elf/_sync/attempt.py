@@ -96,7 +96,7 @@ class Attempt:
         """In a deterministic job each micro-batch starts from the same buffers, and is a term of its own."""
         context, total = self._context, self._workload.total_parts
         number = self._workload.first_part + len(self._parts) - 1
-        if self._group.version > 1:
+        if self._group.version > 1 and (self._parts[-1].has_sums or self._ordered):
             self._large.add(number, self._parts[-1].take_large())
         if self._ordered is None:
             return
@@ -151,7 +151,8 @@ class Attempt:
         gradients, statistics = self._sum_gradients(reports)
         buffers = self._share_buffers(changed, working[0] if working and group.version > 1 else 0)
         if group.size > 1:
-            context.writes.reconcile(group, [report.written_parameters for report in reports], working)
+            if any(written := [report.written_parameters for report in reports]):
+                context.writes.reconcile(group, written, working)
             if any(report.wants_hyperparameters for report in reports):
                 of_rank_0 = broadcast_value(group, hyperparameters(), 0, "the optimizer's settings")
         large = self._large.total(group, [report.large_sums for report in reports])

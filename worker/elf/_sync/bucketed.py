@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -138,21 +139,38 @@ class BucketedReducer:
         while self._sent < len(self._buckets):
             self._send_next()
         unfilled = [] if len(self._filled) == len(self._bucketed) else list(self._bucketed - self._filled)
-        return [unfilled, [[index, g.sparse_dim() if g.is_sparse else 0] for index, g in self._loose.items()]]
+        loose = [[index, g.sparse_dim() if g.is_sparse else 0] for index, g in self._loose.items()]
+        return [unfilled, loose, self._buckets[0].flat.numpy().data.hex()] if self._fits_report() else [unfilled, loose]
+
+    def _fits_report(self) -> bool:
+        """All of a tiny model's gradients go with the report, which saves an exchange."""
+        assert self._group
+        only = self._buckets[0] if len(self._buckets) == 1 and self._group.version > 1 else None
+        return only is not None and only.flat.dtype in (torch.float32, torch.float64) and self._is_small(only)
+
+    def _sum_small(self, group: Group, copies: Sequence[Sequence[str]]) -> None:
+        """`copies` has the bucket from each member's report, if it went with that."""
+        if all(copies) and len({len(text) for (text,) in copies}) == 1:
+            own = self._buckets[0].flat.numpy()
+            rows = np.frombuffer(bytes.fromhex("".join([text for (text,) in copies])), own.dtype)
+            with np.errstate(all="ignore"):
+                np.add.reduce(rows.reshape(group.size, *own.shape), out=own)
+            return
+        for bucket in filter(self._is_small, self._buckets):
+            allreduce(group, bucket.flat, "sum")
 
     def finish_reduce(self, reports: Sequence[Sequence[Any]]) -> Gradients:
         group = self._group
         assert group
         if group.size == 1:
             return self._loose
-        for bucket in filter(self._is_small, self._buckets):
-            allreduce(group, bucket.flat, "sum")
+        self._sum_small(group, [report[2:] for report in reports])
         group.wait(self._works)
         self._works = []
         unused = set(reports[0][0]).intersection(*(report[0] for report in reports[1:]))
         sums = {index: view for index, (_, view) in self._slots.items() if index not in unused}
         sparse_dims: dict[int, int] = {}  # 0 if it is dense on any member
-        for _, loose in reports:
+        for _, loose, *_ in reports:
             for index, dims in loose:
                 sparse_dims[index] = min(dims, sparse_dims.get(index, dims))
         for index, dims in sorted(sparse_dims.items()):

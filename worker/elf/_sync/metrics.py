@@ -25,6 +25,10 @@ class PartMetrics:
     def has_loss(self) -> bool:
         return bool(self._losses)
 
+    @property
+    def has_sums(self) -> bool:
+        return bool(self._sums)
+
     def weigh(self, weight: float | torch.Tensor | None, samples: int) -> float:
         """Takes what `step.backward` was given, and returns the part's weight."""
         if weight is not None:
