@@ -100,3 +100,6 @@ class Backend:
                     if each is work or self._world.chance(0.5):
                         each.finish()
         sleep(self._world.delay())
+
+    def close(self):
+        pass

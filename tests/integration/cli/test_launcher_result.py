@@ -52,6 +52,20 @@ def test_a_real_leader_with_a_name_of_its_own_raises_before_it_saves(script):
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, LEADER + "exited with 1: OSError: no room")
 
 
+def test_a_second_trainer_under_the_finished_jobs_name_is_not_skipped(script):
+    path = script("""
+        import elf, torch
+        model = torch.nn.Linear(1, 1)
+        for phase in range(2):
+            with elf.Trainer(model, torch.optim.SGD(model.parameters())) as trainer:
+                for step in trainer.steps(torch.ones(1, 1), batch_size=1, epochs=1):
+                    for x in step:
+                        step.backward(model(x).mean())
+    """)
+    result = elf("run", "-n", 1, *OWN, path)
+    assert result.returncode == 1 and "give the second Trainer a job=" in result.stderr.splitlines()[-1]
+
+
 def test_a_worker_that_crashed_in_the_job_does_not_count_though_it_exits_after_the_finish(script):
     path = script("""
         worker = join().wait_for_rank()

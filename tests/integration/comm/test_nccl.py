@@ -253,6 +253,20 @@ def test_an_abandoned_collective_that_writes_after_the_retry_spoils_nothing(clus
     assert_right_unless(bugs, [a, b])
 
 
+def hold_the_back_end(actor, trainer):
+    """As a traceback in a reference cycle does, until the garbage collector runs on whichever thread."""
+    actor.backend = trainer._engine.round.group._backend
+
+
+def await_its_groups_end(actor, trainer):
+    wait_until(lambda: not hasattr(actor.backend, "process_group"), "the old process group to be let go")
+
+
+def test_an_old_process_group_does_not_wait_for_the_garbage_collector(cluster):
+    script = {("before", 3): hold_the_back_end, ("after", 4): await_its_groups_end}
+    assert_finished(cluster.start(train, [script, {("inside", 3): kill}])[:1])
+
+
 def poll_during_an_endless_abort(actor, trainer):
     hold_the_abort(actor, trainer)
     poll_during_the_abort(actor, trainer)

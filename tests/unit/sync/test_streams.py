@@ -15,7 +15,7 @@ SIZE = 10_000  # too much for the control channel, and two still share a bucket
 class Wire:
     """A group whose allreduce, like NCCL's, sees what the current stream has waited for and no more."""
 
-    size = 2
+    size, version = 2, 2
 
     def __init__(self):
         self.sent = []

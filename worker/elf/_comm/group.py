@@ -116,7 +116,8 @@ class Group:
         with self._in_use:
             self._channel.close()
             backend, self._backend = self._backend, None
-        del backend  # its destructor can block, so it runs on this thread and outside the lock
+        if backend:  # a traceback may hold it, but its group's destructor can block: run that here, outside the lock
+            backend.close()
 
     def _build(self, store: Store, host: str, patience: float) -> None:
         if self._surveys:
@@ -299,8 +300,9 @@ class Group:
                 torch.cuda.set_stream(stream)
             backend = self._backend
             assert backend
+            post = getattr(backend.process_group, direction)  # which keeps that alive until its work has ended
             # All are posted first, so that the connection never idles between two.
-            for work in [getattr(backend.process_group, direction)([tensor], peer, 0) for tensor in tensors]:
+            for work in [post([tensor], peer, 0) for tensor in tensors]:
                 while not backend.poll_transfer(work):
                     pass
             done.set_result(None)

@@ -51,3 +51,6 @@ class Gloo:
             if peer != self.process_group.rank():
                 with suppress(RuntimeError):
                     self.process_group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        del self.process_group

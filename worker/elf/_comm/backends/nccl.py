@@ -26,6 +26,8 @@ class Nccl:
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+        # After an error that watchdog would sleep for a minute, and the group's destructor waits for it.
+        os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
         os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
         os.environ["TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"] = "0"
         # Connect now, in the background, and not in the first step.
@@ -61,4 +63,7 @@ class Nccl:
     def abort(self) -> None:
         torch.cuda.set_device(self._device)
         self.process_group.abort()
+
+    def close(self) -> None:
+        del self.process_group
         ctypes.CDLL(None).malloc_trim(0)  # hands the pages that it has freed back to the kernel
