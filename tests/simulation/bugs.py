@@ -260,7 +260,7 @@ def a_checkpoint_is_taken_before_the_update(patch):
 
 @bug
 def a_job_finishes_before_its_checkpoint(patch):
-    patch.setattr(Ending, "finish", lambda ending: ending._participant.finish())
+    patch.setattr(Ending, "finish", lambda ending, *_: ending._participant.finish())
 
 
 @bug

@@ -16,8 +16,14 @@ _TENSORS_SHOWN = 5
 class DriftCheck:
     """In a group of version 1, members sum their parameters' words, and believe rank 0."""
 
-    def __init__(self, training: TrainingState, alert: Callable[[str, str], None], log: FilteringBoundLogger) -> None:
-        self._training, self._alert, self._log = training, alert, log
+    def __init__(
+        self,
+        training: TrainingState,
+        alert: Callable[[str, str], None],
+        on_outvoted: Callable[[], None],
+        log: FilteringBoundLogger,
+    ) -> None:
+        self._training, self._alert, self._on_outvoted, self._log = training, alert, on_outvoted, log
 
     def digest(self, group: Group) -> int:
         """One number for all of the weights."""
@@ -48,7 +54,10 @@ class DriftCheck:
             tensors = [name for name, a, b in zip(weights, checksums[rank], reference, strict=False) if a != b]
             where = {"drifted": names[rank], "tensors": ", ".join(tensors[:_TENSORS_SHOWN]), "count": len(tensors)}
             self._log.warning("weights have drifted, and are being repaired", **where, source=names[source])
-        if group.rank == source and group.version > 1 and 2 * len(sound) <= holders:
+        has_majority = 2 * len(sound) > holders
+        if has_majority and group.rank in drifted:
+            self._on_outvoted()  # or after a death in the repair, its weights could win a tie
+        if group.rank == source and group.version > 1 and not has_majority:
             reason = (
                 f"the members' weights differ, and there is no majority: {len(sound)} of {holders} have those of "
                 f"{names[source]}, which the job goes on from, and which may be the damaged ones"

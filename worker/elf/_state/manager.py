@@ -32,7 +32,7 @@ class _Condition(Enum):
     FRESH = auto()  # the script's own weights, which the job has not taken for its own
     CURRENT = auto()  # exactly the job's state at the source's position
     UPDATING = auto()  # a step is committed, and the user's code for it has not ended
-    PARTIAL = auto()  # a transfer or a checkpoint is being written over it, or has failed
+    PARTIAL = auto()  # found damaged; or a transfer or a checkpoint is being written over it, or has failed
     UNFIT = auto()  # the job's state, but changed so that no other process could load it
 
 
@@ -150,6 +150,10 @@ class StateManager:
         """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
         if received := send_value(group, senders, lambda: self._capture(live=True), self._overwrite):
             self._restore(received, live=True)
+
+    def distrust(self) -> None:
+        """Until the state has been replaced."""
+        self._condition = _Condition.PARTIAL
 
     def _overwrite(self) -> Mapping[str, torch.Tensor]:
         """The tensors that are about to be written into."""

@@ -34,11 +34,38 @@ class Ending:
         self._participant, self._rounds, self._context, self._state = participant, rounds, context, state
         self._leave_handler, self._progress, self._log = leave_handler, progress, log
         self.over = False
+        self.others_go_on = False  # whether this member has left its loop, and some other has not
+        self._compared = False
+        self._interruption: BaseException | None = None
         self._unsaved: CheckpointError | None = None
+
+    def on_loop_left(self, *, compare: bool) -> None:
+        """The weights are compared now, since the code that follows a `break` may change them.
+
+        This runs while an iterator is being destroyed, where no exception gets through.
+        """
+        try:
+            if compare and not self.over:
+                self.others_go_on = not self._rounds.compare_final_weights(raised=False)
+                self._compared = True
+        except BaseException as error:
+            self._interruption = error
+        self._participant.end_deadline()
+
+    def on_next_step(self) -> None:
+        """An iterator that is kept in a variable may serve another loop."""
+        self._compared = self.others_go_on = False
+        self._raise_if_interrupted()
+
+    def _raise_if_interrupted(self) -> None:
+        error, self._interruption = self._interruption, None
+        if error:
+            raise error
 
     def finish(self, exception_at: str | None = None) -> None:
         """Compares and saves the final state, and ends the job for all, unless it has gone on without this worker."""
-        if not self._rounds.compare_final_weights(raised=exception_at is not None):
+        together = self._compared or self._rounds.compare_final_weights(raised=exception_at is not None)
+        if exception_at and not together:
             raise _caught(exception_at)
         self._require_unspoiled()
         if exception_at:
@@ -67,12 +94,13 @@ class Ending:
         """The user has left the loop at `step`, which ends the job for all."""
         if self.over:
             return
+        self._raise_if_interrupted()
         if step:
             if step.stage is Stage.RUNNING:
                 if exception_at:
                     raise _caught(exception_at)
                 step.require_committed()
-            if not exception_at:
+            if not (exception_at or self._state.is_spoiled):
                 self._state.confirm()
             self.finish(exception_at)
         self._close()

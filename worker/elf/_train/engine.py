@@ -68,6 +68,7 @@ class StepEngine:
         self.advice = Advice(state.training, participant, log, micro_batches=context.micro_batches)
         self._model_scans = state.training.structure.scans
         self._steps_done = 0
+        self._checkpoint_due: int | None = None
         self._step: StepRecord | None = None
         self._work: _Work | None = None
         self._times_restored = self._members_lost = 0  # at the start of this step, and during it
@@ -99,6 +100,9 @@ class StepEngine:
         if not self._begin_round():
             self.advice.on_end()
             return None
+        # Only after the barrier: a comparison there, or the end of the job at this step, may have mended the weights.
+        if self._checkpoint_due == self._source.step and self.is_leader and self._participant.check_gpu():
+            self._state.save_in_background()
         self._state.begin_step()
         self.seed("before", self._source.step)
         self._step = StepRecord(self._source.batch())
@@ -110,14 +114,13 @@ class StepEngine:
         assert self._step
         self._step.require_committed()
         self._step = None
-        self._state.confirm()
+        if not self._state.is_spoiled:
+            self._state.confirm()
         self._steps_done += 1
         if self._steps_done.bit_count() == 1:  # state grows, an optimizer's in its first step
             self._state.check_portable()
-        every, source = self._config.checkpoint_every, self._source
-        due = every and source.step % every == 0 and not source.exhausted
-        if due and self.is_leader and self._participant.check_gpu():
-            self._state.save_in_background()
+        if (every := self._config.checkpoint_every) and self._source.step % every == 0:
+            self._checkpoint_due = self._source.step
 
     def _begin_round(self) -> bool:
         participant = self._participant
@@ -227,10 +230,27 @@ class StepEngine:
         """Repeats `work` until it is committed. False if this worker is no longer a member of a running job."""
         return not self.ended and self._rounds.repeat(work)
 
+    def note_progress_alone(self) -> None:
+        """In work for which `run_together` was false."""
+        self._participant.note_progress()
+        if not self.ended:
+            self._rounds.keep_others_waiting()
+
     def seed(self, purpose: str, *place: int) -> None:
         seed_generators(derive_seed(self._config.seed, purpose, *place), self._state.training.device)
 
     # Endings other than the last step
+
+    def on_loop_left(self, *, raised: bool) -> None:
+        """Either `stop` follows, or `on_next_step`."""
+        self._ending.on_loop_left(compare=not raised and self.stage in (Stage.NEW, Stage.COMMITTED))
+
+    def on_next_step(self) -> None:
+        self._ending.on_next_step()
+
+    @property
+    def left_loop_alone(self) -> bool:
+        return self._ending.others_go_on
 
     def stop(self, exception_at: str | None = None) -> None:
         """The user has left the loop, which ends the job for all. By a caught exception, all must have left it."""

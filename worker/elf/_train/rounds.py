@@ -21,7 +21,7 @@ from elf._train.config import LoopConfig
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import CollectiveError, Evicted, UsageError
 
-SPOILED = "a failed repair has overwritten part of this worker's state"
+SPOILED = "this worker's weights had drifted, and their repair has failed"
 
 _BARRIER = struct.Struct("<dq")  # a member's pace, and a digest of its weights
 
@@ -36,7 +36,7 @@ class Rounds:
         log: FilteringBoundLogger,
     ) -> None:
         self._participant, self._source, self._state, self._config, self._log = participant, source, state, config, log
-        self._drift = DriftCheck(state.training, participant.alert, log)
+        self._drift = DriftCheck(state.training, participant.alert, state.distrust, log)
         self.newest: Round | None = None
         self.balancer: LoadBalancer  # the newest round's generation has its own
         self._barriers = 0  # in that generation
@@ -77,13 +77,16 @@ class Rounds:
         return False
 
     def compare_final_weights(self, *, raised: bool) -> bool:
-        """This member's loop has ended. If an exception ended it, and not the others' too, this returns False."""
-        while not self._state.is_spoiled and self._participant.outcome is not Outcome.FINISHED:
+        """This member has left its loop. Returns whether all have, and in the same way: by an exception, or not."""
+        participant = self._participant
+        if self.newest and (self.newest.group.size == 1 or self.newest.group.version == 1):
+            return True
+        while not self._state.is_spoiled and participant.outcome is not Outcome.FINISHED:
             if (round_ := self._begin(training=False)) is None:
                 break
-            group = round_.group
-            if group.size == 1 or group.version == 1:
-                break
+            group, together = round_.group, True
+            if group.size == 1:
+                return not raised
             with until_lost(group):
                 try:
                     group.exchange(RAISED if raised else ENDED)
@@ -92,9 +95,16 @@ class Rounds:
                         return False
                     if not self._all_can_compare(mismatch):
                         continue
+                    together = False
                 if self._repair_final_weights(round_):
-                    break
-        return True
+                    return together
+        return participant.outcome is Outcome.EVICTED and not raised
+
+    def keep_others_waiting(self) -> None:
+        """Renews the deadline of a member that waits to compare, while the rest do work that `repeat` has given up."""
+        if self.newest and not self._participant.outcome:
+            with suppress(CollectiveError):
+                self.newest.group.exchange("work that each member does by itself")
 
     def _all_can_compare(self, mismatch: LoopEnded) -> bool:
         """A member that is in an evaluation, say, may have other weights swapped in. It will come later."""

@@ -17,10 +17,12 @@ _SUSPENDED = ("YIELD_VALUE", "RESUME")
 
 
 class Steps(Generator[Step, None, None]):
-    """`on_exception` gets the place where one has left a loop, and None when a loop takes the next step."""
+    """`on_left` is called as a loop is left early, with the place of the exception if one is the cause."""
 
-    def __init__(self, steps: Generator[Step, None, None], on_exception: Callable[[str | None], None]) -> None:
-        self._steps, self._on_exception = steps, on_exception
+    def __init__(
+        self, steps: Generator[Step, None, None], on_left: Callable[[str | None], None], on_next: Callable[[], None]
+    ) -> None:
+        self._steps, self._on_left, self._on_next = steps, on_left, on_next
 
     def __iter__(self) -> Generator[Step, None, None]:
         """A generator that only the loop holds, even if this object is kept in a variable or a progress bar."""
@@ -28,11 +30,11 @@ class Steps(Generator[Step, None, None]):
             while step := next(self, None):
                 yield step
         except GeneratorExit:
-            self._on_exception(_place_of_exception(sys._getframe().f_back))
+            self._on_left(_place_of_exception(sys._getframe().f_back))
             raise
 
     def send(self, value: None) -> Step:
-        self._on_exception(None)
+        self._on_next()
         return self._steps.send(value)
 
     def throw(self, *exception: Any) -> Step:

@@ -184,10 +184,17 @@ class Trainer:
         source = IndexedSource(dataset, schedule, self._training.device, loader_options)
         self._resources.callback(source.close)
         self._engine = self._join(self._resources, source, schedule.seed, micro_batch_size)
-        return Steps(self._steps(self._engine), self._note_exception)
+        return Steps(self._steps(self._engine), self._on_loop_left, self._on_next_step)
 
-    def _note_exception(self, place: str | None) -> None:
-        self._exception_at = place
+    def _on_loop_left(self, exception_at: str | None) -> None:
+        assert self._engine
+        self._exception_at = exception_at
+        self._engine.on_loop_left(raised=exception_at is not None)
+
+    def _on_next_step(self) -> None:
+        assert self._engine
+        self._exception_at = None
+        self._engine.on_next_step()
 
     def _join(self, resources: ExitStack, source: BatchSource, seed: int, micro_batch_size: int | None) -> StepEngine:
         """Puts the engine together, and registers this worker with the controller."""
@@ -269,7 +276,7 @@ class Trainer:
         with closing(Loader(dataset, device, loader_options)) as loader, eval_mode(self._training.model):
             evaluation = Evaluation(loader, length, size, fn, derive_seed(self._config.seed, "evaluation"), device)
             if not engine.run_together(lambda group: evaluation.run(group, self._participant.note_progress)):
-                evaluation.run_alone(self._participant.note_progress)
+                evaluation.run_alone(engine.note_progress_alone)
         engine.seed("after an evaluation", self._state.step)
         return evaluation.totals()
 
@@ -339,7 +346,8 @@ class Trainer:
 
     def _finish_if_broken_out(self) -> None:
         # While an exception is on its way out, the loop did not end by a `break`.
-        if self._engine and self._broken_out and sys.exception() is None:
+        # An iterator that is kept in a variable may be meant for another loop, if all members have left this one.
+        if self._engine and (self._broken_out or self._engine.left_loop_alone) and sys.exception() is None:
             self._engine.stop(self._exception_at)
 
     def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
