@@ -52,6 +52,21 @@ def test_a_real_leader_with_a_name_of_its_own_raises_before_it_saves(script):
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, LEADER + "exited with 1: OSError: no room")
 
 
+def test_the_leader_raises_as_it_saves_in_the_last_step(script):
+    path = script("""
+        import elf, torch
+        model = torch.nn.Linear(1, 1)
+        with elf.Trainer(model, torch.optim.SGD(model.parameters())) as trainer:
+            for step in trainer.steps(torch.ones(2, 1), batch_size=2, epochs=3):
+                for x in step:
+                    step.backward(model(x).mean())
+                if step.is_last and trainer.is_leader:
+                    raise OSError("no room")
+    """)
+    result = elf("run", "-n", 2, "--max-restarts", 0, *OWN, path)
+    assert result.returncode == 1 and "after the last step" in result.stderr.splitlines()[-1]
+
+
 def test_a_second_trainer_under_the_finished_jobs_name_is_not_skipped(script):
     path = script("""
         import elf, torch

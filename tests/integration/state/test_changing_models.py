@@ -3,7 +3,9 @@
 import collections
 import enum
 import os
+import signal
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from torch.nn.utils import parametrizations, prune
 
 import elf
 from support.both_ways import Recipe, assert_as_plain, assert_as_plain_through_a_resume, assert_same, elastic, plain
-from support.harness import await_go
+from support.harness import await_go, await_workers, freeze
 from support.regression import saved_steps
 
 FOLLOWED = []
@@ -211,6 +213,98 @@ class ABufferThatBeginsAsNone(Recipe):
         return super().loss(batch) * self.model.anchor.exp().sum()
 
 
+class Mode(enum.Enum):
+    PLAIN, DOUBLED = 1, 2
+
+
+@followed
+class AttributesOfOtherKinds(AtStep3):
+    def network(self):
+        model = super().network()
+        model.mode, model.count, model.shift, model.active = Mode.PLAIN, np.int64(1), torch.zeros(1), ["one"]
+        return model
+
+    def change(self):
+        model = self.model
+        model.mode, model.count, model.shift, model.active[0] = Mode.DOUBLED, model.count + 1, model.shift + 1, "three"
+
+    def loss(self, batch):
+        model = self.model
+        return super().loss(batch) * model.mode.value * model.count / len(model.active[0]) * (1 + model.shift.sum())
+
+
+@followed
+class SetUpOnceBehindFlags(Recipe):
+    def network(self):
+        model = super().network()
+        model.hooked, model[0].filled, model[0].scale = False, False, torch.zeros(4)
+        return model
+
+    def loss(self, batch):
+        model = self.model
+        if not model.hooked:
+            model.hooked = bool(model[1].register_forward_hook(lambda *call: call[-1] * 2))
+        if not model[0].filled:
+            model[0].filled = bool(model[0].scale.add_(0.5).any())
+        return super().loss([batch[0] * model[0].scale, batch[1]])
+
+
+@followed
+class StateThatTheScriptAlsoKnowsByName(Recipe):
+    def optimize(self):
+        self.total, self.seen = torch.zeros((), dtype=self.dtype), {"steps": 0}
+        self.state["notes"] = elf.State(total=self.total, seen=self.seen, best=self.model[2].bias.detach())
+        return super().optimize()
+
+    def update(self, step):
+        super().update(step)
+        self.total += step.loss
+        self.seen["steps"] += 1
+        self.state["notes"].best = self.model[2].bias.detach() * 2  # which must not be loaded into the model
+
+
+@followed
+class GradientsKeptAndRebound(Recipe):
+    on_gpu = True
+
+    def optimize(self):
+        self.state["last"] = elf.State(gradient=0.0, data=0.0)
+        return super().optimize()
+
+    def update(self, step):
+        last, bias, weight = self.state["last"], self.model[0].bias, self.model[2].weight
+        bias.detach().sub_(0.1 * last.gradient)
+        last.gradient, last.data, weight.grad.data = bias.grad, weight.grad.data, weight.grad + last.data
+        super().update(step)
+
+
+@followed
+class OnlyAGradientsDataRebound(Recipe):
+    def update(self, step):
+        self.model[2].weight.grad.data = self.model[2].weight.grad * 0.5
+        super().update(step)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead is often written, with no call of Optimizer's own init."""
+
+    def __init__(self, base):
+        self._optimizer_step_pre_hooks, self.base, self.state = collections.OrderedDict(), base, {}
+        self.step, self.zero_grad, self.state_dict = base.step, base.zero_grad, base.state_dict
+        self.load_state_dict = base.load_state_dict
+
+    param_groups = property(lambda self: self.base.param_groups, lambda self, groups: None)
+
+
+@followed
+class AWrappedOptimizerAndAScriptedModel(Recipe):
+    def network(self):
+        return torch.jit.script(super().network())
+
+    def optimize(self):
+        return [Wrapper(self.adam(self.model.parameters()))]
+
+
 CASES = [pytest.param(kind, "cpu", id=f"{kind.__name__}-gloo") for kind in FOLLOWED] + [
     pytest.param(kind, "cuda:0", id=f"{kind.__name__}-nccl", marks=pytest.mark.gpu) for kind in FOLLOWED if kind.on_gpu
 ]
@@ -279,8 +373,18 @@ class AnotherActivation(AtStep3):
         self.model[1] = nn.ReLU()
 
 
+class TiedLate(AtStep3):
+    named = "the parameter 2.bias was tied to another"
+
+    def network(self):
+        return nn.Sequential(nn.Linear(4, 1), nn.Tanh(), nn.Linear(1, 1))
+
+    def change(self):
+        self.model[2].bias = self.model[0].bias
+
+
 @pytest.mark.parametrize(
-    "kind", [ANewParameter, ANewParameterOutsideTheModel, PrunedLate, ParametrizedLate, AnotherActivation]
+    "kind", [ANewParameter, ANewParameterOutsideTheModel, PrunedLate, ParametrizedLate, AnotherActivation, TiedLate]
 )
 def test_the_next_step_names_it_and_the_newest_checkpoint_can_still_be_loaded(cluster, tmp_path, kind):
     for worker in cluster.start(elastic, [{}, {}], kind, checkpoint_dir=tmp_path, checkpoint_every=3):
@@ -335,3 +439,43 @@ class RenormedAfterTheUpdate(WithMaxNorm):
 
 def test_the_alternative_to_max_norm_works(cluster):
     assert_as_plain(cluster, RenormedAfterTheUpdate)
+
+
+class ChangedBeforeTheInnerLoop(Recipe):
+    def optimize(self):
+        self.model[0].requires_grad_(False)
+        return [self.adam(self.model[2].parameters())]
+
+    def prepare(self, step):
+        self.weight = 1 + step.index
+        self.model[2].bias.detach().mul_(0.9)
+        if step.index == 7:
+            self.optimizers[0].add_param_group({"params": self.model[0].requires_grad_(True).parameters()})
+
+    def loss(self, batch):
+        return super().loss(batch) * self.weight
+
+
+@pytest.mark.parametrize("returns_at", [6, 7])
+def test_an_evicted_worker_comes_back_in_a_step_whose_first_lines_it_has_not_run(make_cluster, device, returns_at):
+    cluster, kind = make_cluster(device=device, lease=2), ChangedBeforeTheInnerLoop
+    scripts = [{("after", returns_at - 2): await_workers(2)}, {("inside", 1): freeze}]
+    stayed, returned = cluster.start(elastic, scripts, kind)
+    stayed.reached("after", returns_at - 2)
+    returned.signal(signal.SIGCONT)
+    assert_same(stayed.result(), cluster.spawn(plain, kind).result(), kind.tolerance)
+    assert_same(returned.result()[0], stayed.result()[0])
+    assert returned.told("step")[1] == (returns_at, 2) and "drifted" not in stayed.output
+
+
+def fail(actor, trainer):
+    raise OSError
+
+
+def test_a_resume_from_within_a_step_says_if_it_changes_the_model_twice(cluster, tmp_path):
+    for kind, warnings in [(ChangedBeforeTheInnerLoop, 1), (Recipe, 0)]:
+        options = {"checkpoint_dir": tmp_path / kind.__name__, "job": kind.__name__}
+        assert isinstance(cluster.spawn(elastic, kind, script={("inside", 4): fail}, **options).error(), OSError)
+        resumed = cluster.spawn(elastic, kind, **options)
+        assert min(resumed.result()[1]) == 4
+        assert resumed.output.count("has changed the model again") == warnings

@@ -4,6 +4,7 @@ The classes that should be exact train side by side in one model, so a failure n
 """
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ class UpdatesInMicroBatches(InMicroBatches, Updates):
 @pytest.mark.parametrize("kind", [Layers, LayersInMicroBatches, Updates, UpdatesInMicroBatches])
 def test_one_processs_weights_through_kills_a_join_and_a_resume(cluster, kind):
     assert_as_plain_through_a_resume(cluster, kind)
-    assert "[warning] a" not in cluster.processes[3].output
+    assert not re.search(r"\[warning\] (?!retrying)", cluster.processes[3].output)
 
 
 def one_by_one(actor, names, micro_batch_size):

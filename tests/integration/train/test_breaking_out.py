@@ -80,6 +80,17 @@ def test_damage_is_mended_before_the_code_behind_the_loop(cluster, kept):
     assert_finished(cluster.start(train, scripts, kept), max_steps=6)
 
 
+def to_eval_mode(actor, trainer):
+    trainer._training.model.eval()
+
+
+@either_way
+def test_eval_mode_behind_the_loop_does_not_reach_a_run_that_trains_further(cluster, tmp_path, kept):
+    script = {("after", 5): stop, ("behind the loop", 0): to_eval_mode}
+    cluster.spawn(train, kept, script=script, checkpoint_dir=tmp_path).result()
+    assert all(elf.load_checkpoint(tmp_path)["extras"]["model"]["training"].values())
+
+
 def test_a_kept_iterator_serves_a_second_loop(cluster):
     assert_finished(cluster.start(train, [{("after", 5): stop}] * 2, kept=True, loops=2))
 

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from elf._base.seeding import derive_seed
+from elf._base.warnings import Warnings
 from elf._data.fingerprints import SAMPLES, fingerprint_samples
+from elf._data.generators import generators_kept
 from elf._data.loader import Loader, Request
 from elf._data.schedule import BatchSchedule, Cursor, describe_split
 from elf._data.shares import LoadBalancer
@@ -43,9 +45,14 @@ class IndexedSource:
     def describe_live(self) -> dict[str, str]:
         return self._schedule.describe_order()
 
-    def fingerprint(self) -> list[pb.Trait]:
+    def fingerprint(self, warnings: Warnings) -> list[pb.Trait]:
+        def warn(path: str) -> None:
+            advice = "its samples will depend on who loads them: use the global generators, which elf seeds"
+            warnings.once("the dataset draws from a random generator of its own", advice, generator=path)
+
         seed, indices = self._schedule.seed, self._schedule.spot_checks(SAMPLES)
-        return fingerprint_samples(self._loader, [Request(derive_seed(seed, "check", i), [i]) for i in indices])
+        with generators_kept(self._dataset, warn):
+            return fingerprint_samples(self._loader, [Request(derive_seed(seed, "check", i), [i]) for i in indices])
 
     def batch(self) -> GlobalBatch:
         schedule, cursor = self._schedule, self._cursor

@@ -28,7 +28,8 @@ def even_share(count: int, rank: int, world_size: int) -> range:
 class LoadBalancer:
     """One generation's division. Every member feeds it the same measurements, so all reach the same result."""
 
-    def __init__(self, rank: int, world_size: int, micro_batch_size: int | None, *, balance: bool) -> None:
+    def __init__(self, rank: int | None, world_size: int, micro_batch_size: int | None, *, balance: bool) -> None:
+        """A member with no `rank` is not among the `world_size`, and gets nothing."""
         self._rank, self._world_size, self._micro_batch_size = rank, world_size, micro_batch_size
         self._balance = balance and world_size > 1
         self._bounds: list[float] | None = None  # running totals of the members' fractions
@@ -39,6 +40,8 @@ class LoadBalancer:
     def share(self, batch_size: int) -> Share:
         unit = self._micro_batch_size or 1
         units = -(-batch_size // unit)
+        if self._rank is None:
+            return Share([], 0, units if self._micro_batch_size else min(self._world_size, batch_size))
         mine = self._units(units, self._rank)
         if self._micro_batch_size:
             return Share([range(i * unit, min(i * unit + unit, batch_size)) for i in mine], mine.start, units)

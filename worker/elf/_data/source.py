@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from elf._base.warnings import Warnings
 from elf._data.shares import LoadBalancer
 from elf_proto import elf_pb2 as pb
 
@@ -49,7 +50,7 @@ class BatchSource(Protocol):
     def describe_live(self) -> dict[str, str]:
         """What only live members must agree on."""
 
-    def fingerprint(self) -> list[pb.Trait]:
+    def fingerprint(self, warnings: Warnings) -> list[pb.Trait]:
         """Loads a few samples, the same on every worker, before this one joins."""
 
     def batch(self) -> GlobalBatch:

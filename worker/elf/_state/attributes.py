@@ -4,57 +4,99 @@ Only those that have changed since training began are sent and saved, so that a 
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
 
-from torch import nn
+import numpy as np
+import torch
+
+from elf._base.tensors import is_plain
 
 Owners: TypeAlias = Iterable[tuple[str, object]]
 Values: TypeAlias = dict[str, dict[str, Any]]  # by owner, and then by attribute
 
 # These go by other ways.
 _SKIPPED = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "state", "param_groups"}
+_MOST_ITEMS = 1024  # of a list or a tensor; a larger one is taken for a cache
 
 
-class _Other(NamedTuple):
-    """Stands for a value that is not plain."""
+@dataclass(frozen=True)
+class _Tensor:
+    text: str
+
+
+@dataclass(frozen=True)
+class _Other:
+    """Stands for a value that cannot be carried."""
 
     identity: int
-    length: int
+    mark: int = 0
 
 
 class Attributes:
     def __init__(self, owners: Owners) -> None:
-        self._initial = {name: _snapshot(owner) for name, owner in owners}
+        self._initial = snapshot(owners)
+
+    def adopt_flags(self, before: Values, after: Values) -> None:
+        """Takes snapshots from around a forward pass. A flag that it has set, and nothing else, will not be carried.
+
+        Such a one stands for a set-up that each process must do for itself, as of a hook.
+        """
+        for name, now in after.items():
+            changes = _changes(before.get(name, {}), now)
+            if all(isinstance(value, bool) for value in changes.values()):
+                self._initial.setdefault(name, {}).update(changes)
 
     def changed(self, owners: Owners) -> tuple[Values, list[str]]:
         """Those that can be carried, and the names of those that cannot.
 
-        A module's number that has changed beside some other object is taken to describe a cache, and is no use alone.
+        A number that has changed beside some other object is taken to describe a cache, and is no use without it.
         """
         carried: Values = {}
         left: list[str] = []
         for name, owner in owners:
-            initial, now = self._initial.get(name, {}), _snapshot(owner)
-            if now == initial:
-                continue
-            changes = {key: value for key, value in now.items() if key not in initial or initial[key] != value}
-            plain = {key: value for key, value in changes.items() if not isinstance(value, _Other)}
-            may_cache = isinstance(owner, nn.Module) and not type(owner).__module__.startswith("torch.")
-            if may_cache and len(plain) < len(changes):
+            changes = _changes(self._initial.get(name, {}), _snapshot(owner))
+            plain = [key for key, value in changes.items() if not isinstance(value, _Other)]
+            if len(plain) < len(changes) and not type(owner).__module__.startswith("torch."):
                 left += [f"{name}.{key}".lstrip(".") for key in plain]
             elif plain:
-                carried[name] = plain
+                carried[name] = {key: _packed(vars(owner)[key]) for key in plain}
         return carried, left
 
     def load(self, owners: Mapping[str, object], values: Values) -> None:
         """This process's own changes are undone first."""
         for name, own in self.changed(owners.items())[0].items():
-            initial = self._initial.get(name, {})
+            initial = {key: value for key, value in self._initial.get(name, {}).items() if key in own}
             vars(owners[name]).update(
-                {k: initial[k] for k in own if k in initial and not isinstance(initial[k], _Other)}
+                {k: _summary(v) for k, v in initial.items() if not isinstance(v, _Other | _Tensor)}
             )
         for name in values.keys() & owners.keys():
-            vars(owners[name]).update(values[name])
+            fields = vars(owners[name])
+            fields.update({key: _unpacked(value, fields.get(key)) for key, value in values[name].items()})
+
+
+def snapshot(owners: Owners) -> Values:
+    """Something comparable for each attribute."""
+    return {name: _snapshot(owner) for name, owner in owners}
+
+
+def changed_names(before: Values, now: Values) -> list[str]:
+    """Of those that could be carried."""
+    changes = {name: _changes(before.get(name, {}), values) for name, values in now.items()}
+    return [
+        f"{n}.{key}".lstrip(".") for n, own in changes.items() for key, v in own.items() if not isinstance(v, _Other)
+    ]
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    if now == before:
+        return {}
+    return {key: value for key, value in now.items() if key not in before or not _are_same(before[key], value)}
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) and bool(first == second))
 
 
 def _snapshot(owner: object) -> dict[str, Any]:
@@ -66,12 +108,30 @@ def _is_hooks(key: str) -> bool:
 
 
 def _summary(value: Any) -> Any:
+    if isinstance(value, Enum) or _is_plain(value):
+        return value
+    if type(value) is list and len(value) <= _MOST_ITEMS and all(map(_is_plain, value)):
+        return list(value)
     if isinstance(value, dict | list | set):
         return _Other(0, len(value))
-    return value if _is_plain(value) else _Other(id(value), 0)
+    if isinstance(value, torch.Tensor) and is_plain(value) and not value.requires_grad:
+        if value.numel() <= _MOST_ITEMS:
+            return _Tensor(repr(value.tolist()))
+        return _Other(id(value), 0 if value.is_inference() else value._version)
+    return _Other(id(value))
 
 
 def _is_plain(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str)
+    return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
+
+
+def _packed(value: Any) -> Any:
+    return {"member": value.name} if isinstance(value, Enum) and not isinstance(value, int | str) else value
+
+
+def _unpacked(value: Any, own: Any) -> Any:
+    if isinstance(value, dict):  # a member of the Enum that the script's own value is from
+        return type(own).__members__.get(value["member"], own) if isinstance(own, Enum) else own
+    return value.to(own.device) if isinstance(value, torch.Tensor) and isinstance(own, torch.Tensor) else value

@@ -12,18 +12,22 @@ import torch
 from structlog.typing import FilteringBoundLogger
 
 from elf._base import codec
+from elf._base.checksums import digest
 from elf._base.codec import Encoded
 from elf._base.warnings import Warnings
 from elf._comm.group import Group
 from elf._comm.transfer import send_value
 from elf._data.source import BatchSource
 from elf._protocol.member import Position
+from elf._state.attributes import Values, changed_names
 from elf._state.checkpoints import Checkpointer
 from elf._state.training_state import Settings, TrainingState
 from elf._sync.context import StepResult
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import difference, trait_difference
 from elf_proto._errors import CheckpointError, JobFailed, Refused, UsageError
+
+_FIRST_STEPS = 3  # in which a worker's forward passes may still be setting the model up
 
 
 class _Condition(Enum):
@@ -59,9 +63,14 @@ class StateManager:
         self.sample_weight: float | None = None
         self.times_restored = 0
         self._source, self._checkpointer, self._log = source, checkpointer, log
-        self._portable, self._samples = portable, samples
+        self.portable, self._samples = portable, samples
         self._condition = _Condition.FRESH
         self._at_step_start: Settings | None = None
+        self._at_break: dict[str, Any] = {}
+        self._commits = 0
+        self._before_forward: Values | None = None
+        self._resumed_within_step = False
+        self._as_resumed: tuple[Values, int] | None = None
         self._checked_structure = training.structure.scans
         self._warnings = Warnings(log)
 
@@ -88,22 +97,45 @@ class StateManager:
         """A resume runs the code before the inner loop again, so a checkpoint from within the step must not have it."""
         if self._checkpointer:
             self._at_step_start = self.training.settings()
+        if self._resumed_within_step:
+            self._resumed_within_step, self._as_resumed = False, self._attributes_and_weights()
+
+    def _attributes_and_weights(self) -> tuple[Values, int]:
+        return self.training.modules.attributes(), digest(self.training.weights(with_buffers=True).values())
+
+    def _warn_if_repeated(self, attributes: Values, weights: int) -> None:
+        """The model is not rewound to the start of a step, which would take a copy of it in each."""
+        self._as_resumed, (attributes_now, weights_now) = None, self._attributes_and_weights()
+        if changed := changed_names(attributes, attributes_now) + ["weights"] * (weights_now != weights):
+            self._warnings.once(
+                "the code before the inner loop has changed the model again, after the checkpoint of a crash in it",
+                "if twice is not the same as once, move that checkpoint away, and make such changes after the update",
+                changed=changed[0],
+            )
 
     def follow_changes(self) -> None:
         """Before each attempt. Raises if the user has changed the model in a way that no joiner or resume could."""
         structure = self.training.structure
         structure.refresh()
-        if self._portable and structure.scans != self._checked_structure:
+        if self.portable and structure.scans != self._checked_structure:
             if obstacle := structure.obstacle():
                 self._condition = _Condition.UNFIT
                 raise UsageError(f"a worker that joins or resumes could not follow this: {obstacle}")
             if doubt := structure.doubt():
                 self._warnings.once("a worker that joins or resumes will lack a part of the model", doubt)
             self._checked_structure = structure.scans
+        if self._as_resumed:
+            self._warn_if_repeated(*self._as_resumed)
+        if self.portable and self._commits < _FIRST_STEPS and self._before_forward is None:
+            self._before_forward = self.training.modules.attributes()
 
     def commit(self, result: StepResult) -> None:
         self._condition, self._at_step_start = _Condition.UPDATING, None
         self._source.advance()
+        self._commits += 1
+        if self._before_forward is not None:
+            self.training.modules.adopt_flags(self._before_forward)
+            self._before_forward = None
         self.sample_weight = result.sample_weight
         self.training.mark_trained(result.gradients)
         if result.hyperparameters:
@@ -114,8 +146,13 @@ class StateManager:
         assert not self.is_spoiled
         self._condition = _Condition.CURRENT
 
+    def hold_modes(self, *, held: bool) -> None:
+        """From a `break` on, so that a `model.eval()` behind the loop does not reach a run that trains further."""
+        extras = self.training.modules.extras(live=False)[0] if held and self._checkpointer else {}
+        self._at_break = {key: extras[key] for key in ("training", "attributes") if extras}
+
     def check_portable(self) -> None:
-        if self._portable:
+        if self.portable:
             self.training.check_encodable()
 
     # Getting it
@@ -166,6 +203,7 @@ class StateManager:
         self._source.load_state_dict(values)
         self.run_id, self.sample_weight = values["run_id"], values["sample_weight"]
         self.times_restored += 1
+        self._before_forward, self._resumed_within_step = None, values.get("within_step", False)
         self._condition, self._at_step_start = _Condition.CURRENT, None
 
     # Saving it
@@ -194,7 +232,9 @@ class StateManager:
         with training.groups_as_in(settings) if settings else nullcontext():
             values = training.state_dict()
             values["extras"], left = training.extras(live=live)
-        values["state"] |= settings.holders if settings else {}
+        values["extras"]["model"] |= self._at_break
+        if settings:
+            values["state"], values["within_step"] = values["state"] | settings.holders, True
         for name in left:
             advice = "if it is more than a cache, make it a buffer or put it in state="
             self._warnings.once("an attribute has changed, and is neither sent nor saved", advice, attribute=name)

@@ -8,7 +8,7 @@ from torch import nn
 
 from elf._base.derived_weights import derived_weights
 from elf._base.tensors import dense, is_plain
-from elf._state.attributes import Attributes
+from elf._state.attributes import Attributes, Values, snapshot
 from elf_proto._errors import UsageError
 
 
@@ -39,21 +39,28 @@ class ModuleState:
         tensors = {"buffers": buffers, "non_persistent_buffers": caches, "derived_weights": derived}
         return {"training": modes, "attributes": attributes} | tensors, left
 
-    def changes(self) -> dict[str, Any]:
-        """Something comparable for each plain attribute and non-persistent buffer that is not as it was."""
-        attributes, _ = self._attributes.changed(self._module.named_modules())
-        plain = {f"{name}.{key}".lstrip("."): v for name, own in attributes.items() for key, v in own.items()}
-        return plain | {name: _mark(buffer) for name, buffer in self._non_persistent()}
+    def attributes(self) -> Values:
+        """Something comparable for each attribute and non-persistent buffer."""
+        values = snapshot(self._module.named_modules())
+        for name, buffer in self._non_persistent():
+            prefix, _, key = name.rpartition(".")
+            values[prefix][key] = _mark(buffer)
+        return values
+
+    def adopt_flags(self, before: Values) -> None:
+        """`before` are the `attributes` from before a forward pass."""
+        self._attributes.adopt_flags(before, self.attributes())
 
     def load(
         self, values: Mapping[str, Any], extras: Mapping[str, Any] | None, *, live: bool, unsent: Container[str] = ()
     ) -> None:
         """`extras` is None from an earlier release. A resume keeps this script's memory format."""
         modules = dict(self._module.named_modules(remove_duplicate=False))
+        mutable = {name for name, module in modules.items() if not isinstance(module, torch.jit.ScriptModule)}
         buffers = set(extras["buffers"] if extras else ())
         for name, value in values.items():
             prefix, _, key = name.rpartition(".")
-            if prefix in modules and isinstance(value, torch.Tensor) and is_plain(value):
+            if prefix in mutable and isinstance(value, torch.Tensor) and is_plain(value):
                 if name in buffers and key not in modules[prefix]._buffers:  # the job has registered it since
                     vars(modules[prefix]).pop(key, None)
                     modules[prefix].register_buffer(key, None)

@@ -1,11 +1,17 @@
 """Loads an optimizer's state as its holder has it. Torch's own loading would cast it to the parameters' type."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
+
+
+def with_wrapped(owner: object) -> list[Optimizer]:
+    """It, if it is an optimizer, and those that it keeps as attributes, as Lookahead and SAM do."""
+    return [each for each in (owner, *getattr(owner, "__dict__", {}).values()) if isinstance(each, Optimizer)]
 
 
 def regroup(optimizer: Optimizer, groups: Sequence[Sequence[torch.Tensor]]) -> None:
@@ -23,6 +29,15 @@ def regroup(optimizer: Optimizer, groups: Sequence[Sequence[torch.Tensor]]) -> N
 
 def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], move_to: torch.device | None) -> None:
     """`move_to` is for a state that was saved on the CPU and goes on on a GPU."""
+    with ExitStack() as hooks:
+        for each in with_wrapped(optimizer):
+            if hasattr(each, "_optimizer_load_state_dict_pre_hooks"):  # a wrapper may not have called Optimizer's init
+                _load_as_saved(each, move_to, hooks)
+        optimizer.load_state_dict(saved)
+
+
+def _load_as_saved(optimizer: Optimizer, move_to: torch.device | None, hooks: ExitStack) -> None:
+    """By hooks, so that a subclass's own loading, and the user's hooks, still run around this."""
     withheld: dict[str, Any] = {}
 
     def withhold(_: Optimizer, values: dict[str, Any]) -> dict[str, Any]:
@@ -38,12 +53,8 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], move_to: torch.d
                     optimizer.state[parameter] = _moved(state, group, move_to) if move_to else state
         optimizer.state.update(states)  # what belongs to no parameter
 
-    # By hooks, so that a subclass's own loading, and the user's hooks, still run around this.
-    with (
-        optimizer.register_load_state_dict_pre_hook(withhold),
-        optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
-    ):
-        optimizer.load_state_dict(saved)
+    hooks.enter_context(optimizer.register_load_state_dict_pre_hook(withhold))
+    hooks.enter_context(optimizer.register_load_state_dict_post_hook(put_back, prepend=True))
 
 
 def _moved(state: dict[str, Any], group: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Structure:
         """Takes what there is now for what the script builds, and so what a joiner or a resume will have."""
         self._scan()
         self._initial_keys = self._parameter_keys()
+        self._initial_ties = self._ties()
         self._initial_modules = dict(self._model.named_modules())
         self._initial_outside = len(self.outside)
 
@@ -62,8 +63,9 @@ class Structure:
                 self._add_outside(parameter)
         self._retired = [parameter for parameter in self._retired if parameter in optimized]
         self._modules = list(self._model.modules())  # held, so that no id is used again
-        self._dicts: list[Any] = [each for module in self._modules for each in (module._parameters, module._modules)]
-        self._buffer_dicts = [module._buffers for module in self._modules]
+        mutable = [module for module in self._modules if not isinstance(module, torch.jit.ScriptModule)]
+        self._dicts: list[Any] = [each for module in mutable for each in (module._parameters, module._modules)]
+        self._buffer_dicts = [module._buffers for module in mutable]
         self.scans += 1
         self._seen = self._signature()
 
@@ -85,6 +87,12 @@ class Structure:
         values = self._model.state_dict(keep_vars=True)
         return {key: value.requires_grad for key, value in values.items() if isinstance(value, nn.Parameter)}
 
+    def _ties(self) -> dict[str, str]:
+        """For each parameter's key, the first key of that same tensor."""
+        first: dict[torch.Tensor, str] = {}
+        values = self._model.state_dict(keep_vars=True)
+        return {key: first.setdefault(value, key) for key, value in values.items() if isinstance(value, nn.Parameter)}
+
     # What a joiner or a resume could not follow, since it has only what the script builds
 
     def obstacle(self) -> str | None:
@@ -98,6 +106,12 @@ class Structure:
         for key, trained in keys.items():
             if trained and key not in self._initial_keys:
                 return f"the parameter {key} was added to the model during training: {_ADVICE}"
+        for key, first in self._ties().items():
+            if self._initial_ties.get(key, first) != first:
+                return (
+                    f"the parameter {key} was tied to another during training, or untied: settle that before the "
+                    "Trainer is made, and copy values from one to the other instead"
+                )
         for index in self.outside[self._initial_outside :]:
             if not any(self.parameters[index] is retired for retired in self._retired):
                 shape = list(self.parameters[index].shape)

@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from elf._base import codec
 from elf._base.checksums import digest, word_sums
 from elf._base.tensors import dtype_name, is_plain
-from elf._state.attributes import Attributes
+from elf._state.aliases import Aliases
+from elf._state.attributes import Attributes, Values, changed_names
 from elf._state.modules import ModuleState
 from elf._state.optimizers import load_optimizer, regroup
 from elf._state.structure import Structure
@@ -25,6 +26,17 @@ class Settings(NamedTuple):
 
     groups: list[list[dict[str, Any]]]
     holders: dict[str, Any]
+
+
+class Traces(NamedTuple):
+    """What the user's code may change in passing, in a form that can be compared."""
+
+    attributes: Values
+    held_buffers: dict[str, int]
+    learning_rates: list[float]
+
+    def changed_attributes(self, before: "Traces") -> list[str]:
+        return changed_names(before.attributes, self.attributes)
 
 
 class TrainingState:
@@ -57,6 +69,7 @@ class TrainingState:
         self.modules = ModuleState(self.model)
         self._held_modules = {name: ModuleState(v) for name, v in self.holders.items() if isinstance(v, nn.Module)}
         self._optimizer_attributes = Attributes(self._custom_optimizers().items())
+        self._aliases = Aliases(self.holders)
         self._frozen_digests = {index: digest([self.parameters[index]]) for index in self._unsent}
 
     def describe(self) -> dict[str, str]:
@@ -116,7 +129,7 @@ class TrainingState:
         """The rest of the state, and the names of any attributes that have changed and cannot be carried."""
         model, left = self.modules.extras(live=live)
         held = {name: module.extras(live=live) for name, module in self._held_modules.items()}
-        optimizers, _ = self._optimizer_attributes.changed(self._custom_optimizers().items())
+        optimizers, left_on_optimizers = self._optimizer_attributes.changed(self._custom_optimizers().items())
         index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
         extras = {
             "model": model,
@@ -124,8 +137,9 @@ class TrainingState:
             "optimizers": optimizers,
             "groups": [[[index_of[p] for p in g["params"]] for g in each.param_groups] for each in self.optimizers],
             "unsent": sorted(self._unsent),
+            "aliases": self._aliases.intact(),
         }
-        return extras, [*left, *(name for _, names in held.values() for name in names)]
+        return extras, [*left, *left_on_optimizers, *(name for _, names in held.values() for name in names)]
 
     def reusable(self) -> dict[str, torch.Tensor]:
         """The tensors into which a transfer may write directly, by their path in `state_dict`."""
@@ -160,6 +174,8 @@ class TrainingState:
                 load_optimizer(holder, values["state"][name], move_to)
             else:
                 holder.load_state_dict(values["state"][name])
+        if extras:
+            self._aliases.restore(extras["aliases"])
         if self.scaler and values["scaler"]:
             self.scaler.load_state_dict(values["scaler"])
         for parameter, flag in zip(self.parameters, values["requires_grad"], strict=False):
@@ -197,12 +213,21 @@ class TrainingState:
             for optimizer, groups in zip(self.optimizers, current, strict=True):
                 optimizer.param_groups = groups
 
+    def traces(self) -> Traces:
+        held = {
+            f"state[{name!r}].{key}": digest([buffer])
+            for name in self._held_modules
+            for key, buffer in self.holders[name].named_buffers()
+            if is_plain(buffer)
+        }
+        return Traces(self.modules.attributes(), held, self.learning_rates())
+
     def hyperparameters(self) -> list[dict[str, Any]]:
         """Each parameter group's learning rate and the like."""
         return [{key: value for key, value in group.items() if key != "params"} for group in self._groups()]
 
     def load_hyperparameters(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        for group, values in zip(self._groups(), groups, strict=True):
+        for group, values in zip(self._groups(), groups, strict=False):  # a group may have been added in this step
             group.update(values)
 
     def learning_rates(self) -> list[float]:

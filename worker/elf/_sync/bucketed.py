@@ -38,6 +38,7 @@ class BucketedReducer:
         self._bucketed: set[int] = set()
         self._buckets: list[GradBucket] = []
         self._slots: dict[int, tuple[int, torch.Tensor]] = {}  # a parameter's bucket, and its place there
+        self._references: dict[int, tuple[int, ...]] = {}  # each bucket's, while only this object holds it
         self._works: list[Any] = []
         self._open = False  # from the start of an attempt until it is committed or dropped
         self._in_backward = False
@@ -66,8 +67,16 @@ class BucketedReducer:
             # Joiners know nothing of what the others have learned, so all go back to what they have in common.
             self._group = group
             self._lay_out(set() if self._keep_local or group.size == 1 else self._at_start)
+        for number, bucket in enumerate(self._buckets):
+            if bucket.references() != self._references[number]:  # the user has kept or rebound a `.grad`
+                self._install(number, GradBucket(self._parameters, bucket.indices))
         self._reset()
         self._open = True
+
+    def _install(self, number: int, bucket: GradBucket) -> None:
+        self._buckets[number] = bucket
+        self._slots |= {i: (number, view) for i, view in zip(bucket.indices, bucket.views, strict=True)}
+        self._references[number] = bucket.references()
 
     def _lay_out(self, indices: set[int]) -> None:
         # A collective that was abandoned may still write to its bucket.
@@ -75,7 +84,7 @@ class BucketedReducer:
             self._bucketed, self._buckets, self._slots, self._works = indices, [], {}, []  # free before allocating
             self._buckets = make_buckets(self._parameters, indices)
             for number, bucket in enumerate(self._buckets):
-                self._slots |= {i: (number, view) for i, view in zip(bucket.indices, bucket.views, strict=True)}
+                self._install(number, bucket)
         for index in [index for index in self._unhooked if self._parameters[index].requires_grad]:
             hook = functools.partial(self._on_gradient, index)
             self._hooks[index] = self._parameters[index].register_post_accumulate_grad_hook(hook)

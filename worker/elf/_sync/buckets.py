@@ -1,5 +1,6 @@
 """Flat buffers that hold many parameters' gradients, so that each is summed by one collective."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +25,11 @@ class GradBucket:
         ]
         self._gpu = flat.device.index if flat.is_cuda else None
         self._writers: dict[int, torch.cuda.Stream] = {}  # by handle
+
+    def references(self) -> tuple[int, ...]:
+        """These change while someone else holds a view or its memory, or has assigned to a view's `data`."""
+        users = torch._C._storage_Use_Count(self.flat.untyped_storage()._cdata)  # noqa: SLF001
+        return users, sum(map(sys.getrefcount, self.views)), sum(map(torch.Tensor.data_ptr, self.views))
 
     def note_write(self) -> None:
         """Autograd hands each gradient over on the CUDA stream that its parameter was used on."""

@@ -30,6 +30,7 @@ class SplitCheck:
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.scale_grad_by_freq
         ]
         self._spectral = {name for name, module in modules if _has_spectral_norm(module)}
+        self._hooked = next((name for name, each in model.named_parameters() if each._backward_hooks), None)
         self._buffers_in_sequence = micro_batches and not deterministic
         self._losses_inspected = 0
         self.is_new = True
@@ -43,6 +44,9 @@ class SplitCheck:
             self._warnings.once("this model cannot share a batch with another member", obstacle)
         if not shared:
             return
+        if self._hooked:
+            advice = "if it clips, or is otherwise not linear, do that to .grad after the inner loop"
+            self._warnings.once("a parameter's hook sees only one part's gradient", advice, parameter=self._hooked)
         if others := [name for name in changed_buffers if name.rpartition(".")[0] not in self._spectral]:
             self._warnings.once(
                 "a forward pass changes a buffer, and every member takes the first one's",

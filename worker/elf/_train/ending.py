@@ -48,13 +48,16 @@ class Ending:
             if compare and not self.over:
                 self.others_go_on = not self._rounds.compare_final_weights(raised=False)
                 self._compared = True
+                self._state.hold_modes(held=True)
         except BaseException as error:
             self._interruption = error
         self._participant.end_deadline()
 
     def on_next_step(self) -> None:
         """An iterator that is kept in a variable may serve another loop."""
-        self._compared = self.others_go_on = False
+        if self._compared:
+            self._compared = self.others_go_on = False
+            self._state.hold_modes(held=False)
         self._raise_if_interrupted()
 
     def _raise_if_interrupted(self) -> None:

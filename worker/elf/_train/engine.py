@@ -65,7 +65,9 @@ class StepEngine:
         self._leave_handler, self._progress, self._config, self._log = leave_handler, progress, config, log
         self._rounds = Rounds(participant, source, state, config, log)
         self._ending = Ending(participant, self._rounds, context, state, leave_handler, progress, log)
-        self.advice = Advice(state.training, participant, log, micro_batches=context.micro_batches)
+        self.advice = Advice(
+            state.training, participant, log, micro_batches=context.micro_batches, portable=state.portable
+        )
         self._model_scans = state.training.structure.scans
         self._steps_done = 0
         self._checkpoint_due: int | None = None
@@ -123,12 +125,12 @@ class StepEngine:
             self._checkpoint_due = self._source.step
 
     def _begin_round(self) -> bool:
-        participant = self._participant
-        if self._rounds.begin_step():
+        participant, inside = self._participant, self._step.batch.step if self._step else None
+        if self._rounds.begin_step(inside):
             return True
         while self._state.is_final and not participant.outcome:
             self._ending.finish()
-            if participant.outcome is Outcome.EVICTED and self._rounds.begin_step():
+            if participant.outcome is Outcome.EVICTED and self._rounds.begin_step(inside):
                 return True  # the job had gone on without this worker
         self._ending.conclude(alone=self._alone)
         return False
@@ -167,8 +169,9 @@ class StepEngine:
         """Sums the members' results and holds the ballot. If false, `next_part` goes on with a new attempt."""
         step, round_, work, self._work = self._step, self.round, self._work, None
         assert step and round_ and work
-        if result := self._reduce_and_vote(step, round_, work.attempt):
-            self._apply(step, round_, result)
+        rates = self._state.training.learning_rates()
+        if result := self._reduce_and_vote(step, round_, work.attempt, rates):
+            self._apply(step, round_, result, rates)
             return True
         self._context.drop()
         if not self._begin_round():
@@ -192,7 +195,9 @@ class StepEngine:
         workload = Workload(step.batch.size, [len(part) for part in share.parts], share.first, share.total)
         return _Work(Attempt(self._context, group, workload, self._state.sample_weight), enumerate(share.parts))
 
-    def _reduce_and_vote(self, step: StepRecord, round_: Round, attempt: Attempt) -> StepResult | None:
+    def _reduce_and_vote(
+        self, step: StepRecord, round_: Round, attempt: Attempt, rates: list[float]
+    ) -> StepResult | None:
         source, state, group = self._source, self._state, round_.group
         with until_lost(group):
             attempt.start_reduce()
@@ -200,17 +205,16 @@ class StepEngine:
                 source.prefetch(self._rounds.balancer)  # while the GPU finishes the backward pass
             # What the user's code set before the inner loop, such as a learning rate, was lost in a restore.
             restored = state.times_restored != self._times_restored
-            rates = state.training.learning_rates()
             result = attempt.finish_reduce(state.training.hyperparameters, rates, wants_hyperparameters=restored)
             if self._participant.commit(round_, Position(source.step + 1, source.samples + step.batch.size)):
                 return result
         return None
 
-    def _apply(self, step: StepRecord, round_: Round, result: StepResult) -> None:
+    def _apply(self, step: StepRecord, round_: Round, result: StepResult, rates: list[float]) -> None:
         self._state.commit(result)
         self._context.commit(result)
         step.commit(result.metrics)
-        self.advice.on_commit(step.batch.step, round_, result)
+        self.advice.on_commit(step.batch.step, round_, result, rates)
         self.seed("after", step.batch.step)
         self._rounds.balancer.record(result.compute_seconds)
         self._progress.report(self._source, round_, result)

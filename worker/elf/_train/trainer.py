@@ -199,7 +199,7 @@ class Trainer:
     def _join(self, resources: ExitStack, source: BatchSource, seed: int, micro_batch_size: int | None) -> StepEngine:
         """Puts the engine together, and registers this worker with the controller."""
         training, deterministic, log = self._training, self._deterministic, self._log
-        samples = source.fingerprint() if self._check_data else []
+        samples = source.fingerprint(self._warnings) if self._check_data else []
         state = StateManager(training, source, self._checkpointer, log, portable=self._portable, samples=samples)
         reducer = BucketedReducer(training.model, training.parameters, keep_local=deterministic)
         resources.callback(reducer.close)
@@ -231,10 +231,7 @@ class Trainer:
         balance = self._balance and not context.needs_even_shares
         config = self._config = LoopConfig(seed, micro_batch_size, self._checkpoint_every, self._drift_every, balance)
         progress = ProgressReporter(self._telemetry, log, source.total_steps, visible=self._show_progress)
-        engine = StepEngine(self._participant, source, context, state, self._leave_handler, progress, config, log)
-        if self._portable:
-            engine.advice.check_schedulers()
-        return engine
+        return StepEngine(self._participant, source, context, state, self._leave_handler, progress, config, log)
 
     def _register(self, spec: JobSpec) -> None:
         self._leave_handler.defer_signals(True)  # from its hello on, the job may count on this worker

@@ -255,7 +255,7 @@ class _Launcher:
         job, codes = self._job(), [ended.code for ended in self._gone]
         # A job that had finished before we came says nothing about a script that crashed on its first line.
         if job.state == "finished" and (self._job_at_start.state != "finished" or 0 in codes):
-            if problem := self._result.problem(job):
+            if problem := self._result.problem(job, self._events):
                 show_error(problem)
                 return self._stopped_by or 1
             self._log.info("the job finished", job=job.name, step=job.step)
@@ -272,6 +272,11 @@ class _Launcher:
             raise ElfError(f"the workers have ended, but {job.reason}")
         self._log.warning("the workers have left, and the job has not finished", job=job.name, step=job.step)
         return max(LEFT[code] for code in codes)
+
+    def _events(self) -> list[pb.Event]:
+        with suppress(ControllerError):  # another launcher's controller may have ended
+            return list(self._client.events(self._config.job))
+        return []
 
     def _job(self) -> pb.JobInfo:
         """Without a state, and with the reason, if the controller cannot say."""
