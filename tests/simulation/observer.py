@@ -105,6 +105,12 @@ class ObservedMember(Member):
             self._run.faults.tempt(0.7, self._process)
         return go
 
+    def on_ballot(self, generation, gos):
+        """Harm from this takes a rare verdict as well, so the rule itself is checked."""
+        fenced, ballots = self.phase == pb.Status.HELD, self.ballots
+        super().on_ballot(generation, gos)
+        require(not fenced or self.ballots == ballots, "a fenced member commits without a verdict")
+
     def _commit(self, position):
         super()._commit(position)
         self._say("commits step", position.step)

@@ -76,6 +76,7 @@ def require_plain(weight, step, what):
 def with_trainer(process):
     run, faults = process.run, elf.testing.FaultPlan()
     model, optimizer = _build()
+    _plain_weights()  # now, or the Trainer would see that optimizer's steps
     options = _options(process) | {"faults": faults, "leave_timeout": LEAVE_TIMEOUT, "progress": False}
     if run.checkpoints:
         options |= {"checkpoint_dir": "/", "checkpoint_every": 3}  # any folder that exists: its files are made up

@@ -1,6 +1,7 @@
 """Puts the simulated world in the place of the SDK's I/O and time. Nothing else in it is replaced."""
 
 import concurrent.futures
+import gc
 import queue
 import select
 import signal
@@ -104,4 +105,8 @@ def installed():
                         patch.setattr(module, attribute, stand_ins[id(value)])
         patch.setattr("elf._comm.arrays._SMALL_BYTES", 64)  # so that gradients cross the back end, as on a GPU
         patch.setattr("elf._train.trainer._finished_jobs", _FinishedJobs())
-        yield
+        gc.freeze()  # each Trainer searches the heap for schedulers
+        try:
+            yield
+        finally:
+            gc.unfreeze()

@@ -76,6 +76,20 @@ def test_failed_steps_leak_nothing(any_cluster):
     assert len(any_cluster.events("recovery")) == steps
 
 
+def note_the_buckets(actor, trainer):
+    buckets = trainer._engine._context.reducer._buckets
+    actor.buckets = getattr(actor, "buckets", list(buckets))
+    actor.tell("same buckets", buckets == actor.buckets)
+
+
+@pytest.mark.parametrize("width", [16, 10_000])
+def test_steady_steps_allocate_no_bucket(any_cluster, width):
+    script = {("after", 0): note_the_buckets, ("after", 20): note_the_buckets}
+    for worker in any_cluster.start(train, [script] * 2, width=width):
+        worker.result()
+        assert worker.told("same buckets") == [True, True]
+
+
 def batches(worker, device):
     worker.commit_and_join()
     while worker.begin_batch().should_continue:

@@ -13,6 +13,7 @@ import elf
 from elf._comm.backends.nccl import Nccl
 from elf._comm.group import Group
 from elf._sync.bucketed import BucketedReducer
+from elf._sync.buckets import GradBucket
 from support.batches import member
 from support.devices import FAKE_NCCL
 from support.fake_nccl import ProcessGroupNCCL, Work
@@ -51,6 +52,7 @@ def reuse_abandoned_buckets(actor):
         lay_out(reducer, indices)
 
     BucketedReducer._lay_out = forget_the_works
+    GradBucket.references = lambda bucket: ()  # the fake's work holds a view of the memory, which the real one does not
 
 
 def trust_an_aborted_collective(actor):

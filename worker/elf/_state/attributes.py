@@ -17,7 +17,8 @@ Owners: TypeAlias = Iterable[tuple[str, object]]
 Values: TypeAlias = dict[str, dict[str, Any]]  # by owner, and then by attribute
 
 # These go by other ways.
-_SKIPPED = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "state", "param_groups"}
+_SKIPPED = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
+_SKIPPED |= {"state", "param_groups", "defaults"}
 _MOST_ITEMS = 1024  # of a list or a tensor; a larger one is taken for a cache
 
 

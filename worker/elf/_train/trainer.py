@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -215,7 +216,7 @@ class Trainer:
         )
         for optimizer in training.optimizers:
             resources.enter_context(optimizer.register_step_pre_hook(self._check_update))
-        resources.enter_context(register_optimizer_step_pre_hook(self._note_update))
+        resources.enter_context(register_optimizer_step_pre_hook(partial(self._note_update, threading.get_ident())))
         if deterministic:
             resources.enter_context(deterministic_algorithms())
 
@@ -347,8 +348,8 @@ class Trainer:
         if self._engine and (self._broken_out or self._engine.left_loop_alone) and sys.exception() is None:
             self._engine.stop(self._exception_at)
 
-    def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._engine and self._engine.stage:
+    def _note_update(self, thread: int, optimizer: Optimizer, *_: Any) -> None:
+        if self._engine and self._engine.stage and thread == threading.get_ident():  # another may have its own Trainer
             self._engine.advice.on_update(optimizer)
 
     def _check_update(self, optimizer: Optimizer, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
