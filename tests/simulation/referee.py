@@ -194,6 +194,7 @@ class Referee:
             elf.Refused: True,  # `dismissed` has judged the controller's
             elf.JobFailed: True,  # `is_over` will judge it
             elf.Evicted: self._befell("end_early"),
+            elf.CheckpointError: self._befell("lose_file") and "one job a folder" in str(error),  # see `ended_quietly`
             elf.ElfError: process.gpu_failed,
         }
         require(excuses.get(type(error)), "".join(traceback.format_exception(error)))
