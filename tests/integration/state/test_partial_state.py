@@ -41,7 +41,7 @@ def test_a_member_with_half_a_repair_joins_again(any_cluster):
     sound, drifted, sender = any_cluster.start(train, scripts, drift_every=5)
     kill_the_sender(sender, drifted)
     assert_finished([sound, drifted])
-    assert "their repair has failed" in drifted.output
+    assert "a repair of this worker's state has failed" in drifted.output
 
 
 @also_on_fake_nccl

@@ -124,7 +124,7 @@ def test_a_member_that_was_outvoted_does_not_win_the_tie_when_its_sender_dies(cl
     damaged.exit_code()
     for result in damaged.told("result"):  # if it was back in time
         torch.testing.assert_close(result["weights"], sound.result()["weights"], rtol=0, atol=0)
-    assert "their repair has failed" in damaged.output and not cluster.alerts("no_majority")
+    assert "a repair of this worker's state has failed" in damaged.output and not cluster.alerts("no_majority")
 
 
 def await_eviction(actor, trainer):

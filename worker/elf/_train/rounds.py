@@ -22,7 +22,7 @@ from elf._train.config import LoopConfig
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import CollectiveError, Evicted, UsageError
 
-SPOILED = "this worker's weights had drifted, and their repair has failed"
+SPOILED = "a repair of this worker's state has failed"
 
 _BARRIER = struct.Struct("<dq")  # a member's pace, and a digest of its weights
 
