@@ -80,8 +80,9 @@ class Membership:
             if member.phase == pb.Status.ARRIVED or (training and member.switch()):
                 member.request_rank()
                 self._sync()
-            self._wait(lambda: gone() or group() is not None)
-            return None if gone() else group()
+            if not (ready := group()):
+                self._wait(lambda: gone() or group() is not None)
+            return None if gone() else ready or group()
 
     def bootstrapped(self, position: Position) -> None:
         with self._lock:

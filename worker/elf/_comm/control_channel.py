@@ -146,6 +146,8 @@ class ControlChannel:
         while True:
             if unsent:
                 unsent = unsent[self._send(round_, unsent) :]
+            if not (messages or self._unread[round_]):  # the last to arrive, for whom all wait, need not poll
+                self._receive(round_)
             while len(messages) < count and (message := self._next_message(round_)) is not None:
                 messages.append(message)
             if len(messages) == count and not unsent:

@@ -183,7 +183,7 @@ class Attempt:
         if group.size == 1:
             return [own]
         message = json.dumps(own if group.version > 1 else own[:_FIELDS_IN_VERSION_1]).encode()
-        everyone = json.loads(b"[%b]" % b",".join(group.exchange("the sum of a step", message)))
+        everyone = json.loads(f"[{b','.join(group.exchange('the sum of a step', message)).decode()}]")
         return [_Report(*fields) for fields in everyone]
 
     def _sum_gradients(self, reports: Sequence[_Report]) -> tuple[Gradients, torch.Tensor | None]:
