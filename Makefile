@@ -44,8 +44,10 @@ PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 # To use a Python that already has a CUDA build of torch: make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
 GPU_JOBS ?= 4
+GPU_PYTEST = PYTHONPATH=$(CURDIR)/proto:$(CURDIR)/controller:$(CURDIR)/worker:$$PYTHONPATH $(GPU_PYTHON) -m pytest
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),install)
-	PYTHONPATH=$(CURDIR)/proto:$(CURDIR)/controller:$(CURDIR)/worker:$$PYTHONPATH $(GPU_PYTHON) -m pytest -m gpu -n $(GPU_JOBS)
+	$(GPU_PYTEST) -m 'gpu and not whole_gpu' -n $(GPU_JOBS)
+	$(GPU_PYTEST) -m whole_gpu tests/integration/comm
 
 test-deploy: install
 	PATH="$(CURDIR)/build/kubernetes/bin:$$PATH" $(BIN)/pytest -m deploy tests/deploy

@@ -7,6 +7,7 @@ normally with wrong data, here and perhaps on the peers.
 from collections import Counter, defaultdict
 from datetime import timedelta
 
+from elf._comm.backends.nccl import Nccl
 from simulation.threads import Event, current_process, sleep
 from simulation.world import require
 
@@ -38,6 +39,7 @@ class Communicator:
 
 
 class Backend:
+    abort_seconds = Nccl.abort_seconds
     timeout = timedelta(days=1)
     abort_spoils_data = True
 
@@ -85,6 +87,9 @@ class Backend:
             for each in works:
                 self._world.after(self._world.short_delay(), each.deliver, total, works)
         return work
+
+    def start(self, collective, *arguments):
+        return getattr(self, collective)(*arguments)
 
     def poll(self, work):
         return work.done.wait(0.25)

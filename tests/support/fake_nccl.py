@@ -90,6 +90,9 @@ class Work:
                 self._group.changed.notify_all()
             return self.ended or self.failed
 
+    def get_future_result(self):
+        return SimpleNamespace(done=lambda: self.failed, value=lambda: 2)  # COMM_ERROR
+
     def wait(self):
         """The real one blocks the caller's stream, which here is its thread."""
         while not self.is_completed():

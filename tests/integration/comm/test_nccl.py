@@ -17,7 +17,7 @@ from elf._sync.buckets import GradBucket
 from support.batches import member
 from support.devices import FAKE_NCCL
 from support.fake_nccl import ProcessGroupNCCL, Work
-from support.harness import DEADLINE, Trap, await_go, kill, pause, prepared, wait_until
+from support.harness import DEADLINE, Trap, await_go, kill, pause, prepared, session_of, wait_until
 from support.regression import STEPS, assert_close, assert_finished, plain, saved_steps, sizes, train
 
 STEP_TIMEOUT = 3
@@ -269,16 +269,54 @@ def test_an_old_process_group_does_not_wait_for_the_garbage_collector(cluster):
     assert_finished(cluster.start(train, [script, {("inside", 3): kill}])[:1])
 
 
-def poll_during_an_endless_abort(actor, trainer):
+def await_the_abort_before_polling(actor, trainer):
     hold_the_abort(actor, trainer)
+    Trap(Nccl, "poll", lambda *_: actor.aborted_group.aborting.wait(DEADLINE))(actor)
+
+
+def hold_the_abort_and_cut_links(actor, trainer):
+    hold_the_abort(actor, trainer)
+    cut_links(actor, trainer)
+
+
+def test_the_training_thread_makes_no_call_that_would_wait_for_the_abort(cluster):
+    held = {("before", 3): await_the_abort_before_polling, ("after", 3): end_the_abort}
+    a, b = cluster.start(train, [held, {("before", 3): stall_and_wait}])
+    a.reached("trap", "poll")
+    b.signal(signal.SIGKILL)
+    assert_finished([a])
+
+
+def test_nor_does_it_abort_a_group_whose_work_has_failed(cluster):
+    held = {("before", 3): hold_the_abort_and_cut_links, ("after", 3): end_the_abort}
+    assert_finished(cluster.start(prepared, [held, held], [report_errors], train))
+
+
+def never_end_the_abort(actor, trainer):
+    Nccl.abort_seconds = 1
+    hold_the_abort(actor, trainer)
+
+
+def poll_during_an_endless_abort(actor, trainer):
+    never_end_the_abort(actor, trainer)
     poll_during_the_abort(actor, trainer)
 
 
-def test_a_member_whose_abort_never_returns_is_evicted_and_stays_until_it_is_killed(cluster):
+def test_a_member_that_is_caught_in_an_endless_abort_exits(cluster):
     scripts = [{("before", 3): poll_during_an_endless_abort}, {("before", 3): stall_and_wait}, {}]
-    a, b, c = cluster.start(train, scripts, step_timeout=STEP_TIMEOUT)
+    a, b, c = cluster.start(train, scripts)
     a.reached("trap", "is_completed")
     b.signal(signal.SIGKILL)
     assert_finished([c])
-    assert cluster.failures() == [(b.name, "disconnected"), (a.name, "stalled")]
-    assert a.alive
+    assert a.exit_code() == 1 and "NCCL's abort has not returned" in a.output
+
+
+def await_the_deadline(actor, trainer):
+    wait_until(lambda: session_of(trainer)._abort_hangs)
+
+
+def test_a_member_whose_abort_never_returns_saves_and_exits_between_two_steps(cluster, tmp_path):
+    script = {("before", 3): never_end_the_abort, ("after", 5): await_the_deadline}
+    a, _ = cluster.start(train, [script, {("inside", 3): kill}], checkpoint_dir=tmp_path)
+    assert "NCCL's abort has not returned" in str(a.error())
+    assert saved_steps(tmp_path)[-1] == 6

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import elf
-from support.harness import await_go, pause, wait_until
+from support import regression
+from support.harness import await_go, pause, prepared, wait_until
 
 FILES = [f"{number}.bin" for number in range(40)]
 
@@ -83,6 +84,29 @@ def test_a_joiner_that_differs_harmlessly_is_admitted(cluster, difference):
     first = cluster.spawn(train, script={("after", 3): await_go})
     first.reached("after", 3)
     assert cluster.spawn(train, **difference).result() == first.result() == 2
+
+
+def pretend_another_torch(actor):
+    torch.__version__ = "2.99.0"
+
+
+def pretend_another_nccl(actor):
+    torch.cuda.nccl.version = lambda: (2, 99, 0)
+
+
+def test_another_torch_is_a_warning(cluster):
+    workers = [cluster.spawn(prepared, each, train, initial_workers=2) for each in ([], [pretend_another_torch])]
+    assert [worker.result() for worker in workers] == [2, 2]
+    (event,) = cluster.events("warning")
+    assert "torch's version" in event.reason and "2.99.0" in event.reason
+
+
+@pytest.mark.gpu
+def test_another_nccl_is_refused(make_cluster):
+    cluster = make_cluster(device="cuda:0")
+    cluster.spawn(regression.train, script={("after", 3): pause}).reached("after", 3)
+    with pytest.raises(elf.Refused, match=r"NCCL's version is 2\.99\.0 here"):
+        raise cluster.spawn(prepared, [pretend_another_nccl], regression.train).error()
 
 
 @pytest.mark.parametrize(("difference", "warnings"), [({}, 0), (OTHER_ORDER, 1)])

@@ -31,6 +31,9 @@ class GroupPool:
         now = time.monotonic()
         return [group for group in self._live.values() if not group.ready and now - group.created >= older_than]
 
+    def with_hanging_abort(self) -> Group | None:
+        return next((group for group in [*self._dropped, *self._live.values()] if group.abort_hangs), None)
+
     def match(self, member: Member) -> None:
         """Aborts the groups that `member` no longer wants, and starts to build those that it lacks."""
         wanted = {assignment.generation: assignment for assignment in member.wanted_groups()}

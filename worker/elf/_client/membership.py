@@ -231,6 +231,10 @@ class Membership:
             group = self._groups.get(self.member.assignment.generation)
             return self._waiting or (group is not None and group.waiting)
 
+    def group_with_hanging_abort(self) -> Group | None:
+        with self._lock:
+            return self._groups.with_hanging_abort()
+
     def report_stuck(self, stack: str) -> None:
         with self._lock:
             if stack != self.member.stuck:

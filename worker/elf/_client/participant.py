@@ -52,6 +52,9 @@ class Participant(Protocol):
     @property
     def leaving(self) -> bool: ...
 
+    def expected_world_size(self) -> int:
+        """A guess, before it joins, at how many it will share its first batch with, itself included."""
+
     def join(self, spec: JobSpec) -> None:
         """Returns once the controller has registered it, or raises why it has not."""
 

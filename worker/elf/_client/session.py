@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
+import grpc
+
 from elf._base import forks
 from elf._base.settings import Settings
 from elf._client.description import within_limit
@@ -14,6 +16,7 @@ from elf._client.membership import Membership
 from elf._client.participant import JobSpec, Round
 from elf._client.telemetry import Telemetry
 from elf._client.watchdog import GpuHealth, LeaveRequest, Watchdog
+from elf._comm.backends import library_versions
 from elf._comm.faults import FaultPlan
 from elf._comm.group import Group
 from elf._protocol.member import Member, Outcome, Position
@@ -21,11 +24,12 @@ from elf_controller import create_controller
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
 from elf_proto._errors import CollectiveError, ElfError, Evicted, JobFailed, Refused, UsageError
-from elf_proto._limits import MAX_REASON_CHARS
+from elf_proto._limits import MAX_LIST_ENTRIES, MAX_REASON_CHARS
 from elf_proto._log import get_logger
 
 _FREE_SECONDS = 5.0
 _MAX_FRUITLESS_JOINS = 10  # each can cost the job a recovery
+_ABORT_HANGS = "NCCL's abort has not returned, so this process's GPU cannot be trusted: start the worker again"
 
 
 class _HeldState(NamedTuple):
@@ -59,7 +63,7 @@ class Session:
         self._newest: Membership | None = None
         self._held: _HeldState | None = None
         self._fruitless_joins = 0
-        self._in_child = False
+        self._in_child = self._abort_hangs = False
 
     @property
     def joined(self) -> bool:
@@ -95,6 +99,15 @@ class Session:
 
     # Joining
 
+    def expected_world_size(self) -> int:
+        settings, members = self._settings, 0
+        if settings.controller:
+            with closing(Client(settings.controller)) as client, suppress(grpc.RpcError):  # `join` will say why
+                request = pb.ListJobsRequest(job=settings.job)
+                jobs = client.stub.ListJobs(request, timeout=settings.connect_timeout, metadata=client.metadata).jobs
+                members = jobs[0].members
+        return members + 1 if members else settings.initial_workers
+
     def join(self, spec: JobSpec) -> None:
         self._spec, settings, resources = spec, self._settings, self._resources
         address = settings.controller or resources.enter_context(create_controller()).address
@@ -118,7 +131,7 @@ class Session:
             can_resume=self._spec.has_checkpoints or held is not None,
             held_step=held.position.step if held else 0,
             incarnation=held.incarnation if held else "",
-            traits=self._spec.traits,
+            traits=[*library_versions(self._settings.device), *self._spec.traits][:MAX_LIST_ENTRIES],
         )
         self._newest = Membership(self._client, hello, self._settings, self._telemetry, self._faults)
         if reason := self._leave_request.reason:
@@ -163,6 +176,8 @@ class Session:
 
     def begin(self, *, training: bool) -> Round | None:
         self._hang.disarm()
+        if training and self._abort_hangs:  # here, where the state is whole and can be saved
+            raise ElfError(_ABORT_HANGS)
         while True:
             group = self._membership.await_group(training=training)
             if group is None:
@@ -258,6 +273,10 @@ class Session:
                 self._log.warning("leaving without a hand-over", reason="leave_timeout has passed")
                 membership.quit()
             self._on_leave_timeout()  # also if it was evicted, and until the training thread can be interrupted
+        if stuck := membership.group_with_hanging_abort():
+            self._abort_hangs = True
+            if stuck.waiting and self._on_hang:
+                self._on_hang(ElfError(_ABORT_HANGS))
         if self._on_hang and (error := self._check_for_hang(membership)):
             self._on_hang(error)
         if self._gpu.is_due():

@@ -1,9 +1,9 @@
 """One generation's communication: built on a thread, used by the training thread, and broken from any.
 
-A group that has failed once is never used again. No wait here depends on the back end noticing a failure,
-but a call into torch's NCCL group does not return while that group is being aborted.
+A group that has failed once is never used again. No wait here depends on the back end noticing a failure.
 """
 
+import math
 import threading
 import time
 from collections import defaultdict
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, Store
 
 from elf._base.settings import Settings
-from elf._comm.backends import Backend, BuildError, build_backend
+from elf._comm.backends import Backend, BuildError, build_backend, prepare_device
 from elf._comm.control_channel import POLL_SECONDS, ControlChannel, PeerLost
 from elf._comm.faults import FaultPlan, next_call_fails
 from elf._comm.survey import Survey
@@ -70,6 +70,7 @@ class Group:
         self._settings, self._faults, self._callbacks = settings, faults, callbacks
         self._surveys = assignment.survey
         self._deadline = self.created + BUILD_SECONDS
+        self._abort_deadline = math.inf
         self._channel = ControlChannel(self.rank, self.size, self._check)
         self._backend: Backend | None = None
         self._in_use = threading.RLock()  # keeps the channel's descriptors from being closed under a wait
@@ -94,6 +95,11 @@ class Group:
             self._channel.interrupt()
             self._broken.set()
 
+    @property
+    def abort_hangs(self) -> bool:
+        """Or the training thread's last call into the back end does."""
+        return time.monotonic() > self._abort_deadline
+
     def freed(self, timeout: float = 0) -> bool:
         if self._thread and timeout:  # with none, this may be that very thread
             self._thread.join(timeout)
@@ -112,8 +118,10 @@ class Group:
         self._callbacks.on_built(self, failure)
         self._broken.wait()
         if self._backend:  # at once: on NCCL a later abort can hang the training thread's next forward pass
+            self._abort_deadline = time.monotonic() + self._backend.abort_seconds
             self._backend.abort()
         with self._in_use:
+            self._abort_deadline = math.inf
             self._channel.close()
             backend, self._backend = self._backend, None
         if backend:  # a traceback may hold it, but its group's destructor can block: run that here, outside the lock
@@ -125,6 +133,10 @@ class Group:
             self._channel.listen(store, host)
             survey.run(self._check, lambda unreachable: self._callbacks.on_survey(self, unreachable))
         self._channel.connect(store, host, patience)
+        try:
+            prepare_device(self.device)
+        except RuntimeError as error:
+            raise BuildError(error) from None
         # The back end's build cannot be interrupted, so enter it only with all present.
         self.version = min(int(version or 1) for version in self._channel.allgather(b"%d" % VERSION))
         self._channel.stop_listening()
@@ -224,7 +236,7 @@ class Group:
         with self._guard():
             assert self._backend
             options.timeout = self._backend.timeout
-            return getattr(self._backend.process_group, collective)(*tensors, options)
+            return self._backend.start(collective, *tensors, options)
 
     def start_allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Any:
         options = dist.AllreduceOptions()

@@ -54,6 +54,11 @@ class IndexedSource:
         with generators_kept(self._dataset, warn):
             return fingerprint_samples(self._loader, [Request(derive_seed(seed, "check", i), [i]) for i in indices])
 
+    def load_for_trial(self, size: int) -> Any:
+        part = range(min(size, self._schedule.size(Cursor())))
+        with generators_kept(self._dataset, lambda _: None):
+            return self._loader.load(self._request(Cursor(), part), iter(()))
+
     def batch(self) -> GlobalBatch:
         schedule, cursor = self._schedule, self._cursor
         after = schedule.after(cursor)

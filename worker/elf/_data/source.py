@@ -53,6 +53,9 @@ class BatchSource(Protocol):
     def fingerprint(self, warnings: Warnings) -> list[pb.Trait]:
         """Loads a few samples, the same on every worker, before this one joins."""
 
+    def load_for_trial(self, size: int) -> Any:
+        """A part of at most that size, before this worker joins. It changes no later batch."""
+
     def batch(self) -> GlobalBatch:
         """The one at its position."""
 

@@ -27,8 +27,15 @@ from elf_proto._errors import CollectiveError, UsageError
 class BucketedReducer:
     """A `Reducer` of whole parameters. With `keep_local`, no gradient goes into a bucket: see `take_local`."""
 
-    def __init__(self, model: nn.Module, parameters: Sequence[torch.Tensor], *, keep_local: bool) -> None:
-        self._parameters, self._keep_local = parameters, keep_local
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Sequence[torch.Tensor],
+        *,
+        keep_local: bool,
+        wire_dtype: torch.dtype | None = None,
+    ) -> None:
+        self._parameters, self._keep_local, self._wire_dtype = parameters, keep_local, wire_dtype
         embeddings = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
         sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
         self._at_start = {i for i, p in enumerate(parameters) if p.requires_grad and p.numel() and p not in sparse}
@@ -69,7 +76,7 @@ class BucketedReducer:
             self._lay_out(set() if self._keep_local or group.size == 1 else self._at_start)
         for number, bucket in enumerate(self._buckets):
             if bucket.references() != self._references[number]:  # the user has kept or rebound a `.grad`
-                self._install(number, GradBucket(self._parameters, bucket.indices))
+                self._install(number, GradBucket(self._parameters, bucket.indices, self._wire_dtype))
         self._reset()
         self._open = True
 
@@ -82,7 +89,7 @@ class BucketedReducer:
         # A collective that was abandoned may still write to its bucket.
         if indices != self._bucketed or self._works:
             self._bucketed, self._buckets, self._slots, self._works = indices, [], {}, []  # free before allocating
-            self._buckets = make_buckets(self._parameters, indices)
+            self._buckets = make_buckets(self._parameters, indices, self._wire_dtype)
             for number, bucket in enumerate(self._buckets):
                 self._install(number, bucket)
         for index in [index for index in self._unhooked if self._parameters[index].requires_grad]:
@@ -136,7 +143,7 @@ class BucketedReducer:
             if index not in self._filled:
                 view.zero_()
         if not self._is_small(bucket):
-            self._works.append(self._group.start_allreduce(bucket.flat))
+            self._works.append(self._group.start_allreduce(bucket.pack()))
         self._sent += 1
 
     def _is_small(self, bucket: GradBucket) -> bool:
@@ -176,6 +183,9 @@ class BucketedReducer:
         self._sum_small(group, [report[2:] for report in reports])
         group.wait(self._works)
         self._works = []
+        for bucket in self._buckets if self._wire_dtype else ():
+            if not self._is_small(bucket):
+                bucket.unpack()
         unused = set(reports[0][0]).intersection(*(report[0] for report in reports[1:]))
         sums = {index: view for index, (_, view) in self._slots.items() if index not in unused}
         sparse_dims: dict[int, int] = {}  # 0 if it is dense on any member

@@ -12,12 +12,14 @@ _LATER_BYTES = 25 << 20
 
 
 class GradBucket:
-    def __init__(self, parameters: Sequence[torch.Tensor], indices: list[int]) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], indices: list[int], wire_dtype: torch.dtype | None) -> None:
         self.indices = indices
         like = parameters[indices[0]]
         sizes = [_padded(parameters[index]) for index in indices]
         flat = torch.zeros(sum(sizes), dtype=like.dtype, device=like.device)
         self.flat = torch.view_as_real(flat) if flat.is_complex() else flat
+        narrower = wire_dtype is not None and self.flat.element_size() > wire_dtype.itemsize
+        self.wire = torch.empty_like(self.flat, dtype=wire_dtype) if narrower else self.flat  # what is sent
         self.views = [
             # In the parameter's own memory format, as autograd and the optimizers expect.
             piece.as_strided(parameters[index].shape, torch.empty_like(parameters[index], device="meta").stride())
@@ -25,6 +27,13 @@ class GradBucket:
         ]
         self._gpu = flat.device.index if flat.is_cuda else None
         self._writers: dict[int, torch.cuda.Stream] = {}  # by handle
+
+    def pack(self) -> torch.Tensor:
+        return self.flat if self.wire is self.flat else self.wire.copy_(self.flat)
+
+    def unpack(self) -> None:
+        if self.wire is not self.flat:
+            self.flat.copy_(self.wire)
 
     def references(self) -> tuple[int, ...]:
         """These change while someone else holds a view or its memory, or has assigned to a view's `data`."""
@@ -44,7 +53,9 @@ class GradBucket:
                 torch.cuda.current_stream(self._gpu).wait_stream(self._writers.popitem()[1])
 
 
-def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[GradBucket]:
+def make_buckets(
+    parameters: Sequence[torch.Tensor], indices: set[int], wire_dtype: torch.dtype | None
+) -> list[GradBucket]:
     """Buckets for those parameters, last parameters first, which is roughly the order of a backward pass."""
     full: list[list[int]] = []
     filling: dict[torch.dtype, list[int]] = {}
@@ -56,7 +67,7 @@ def make_buckets(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[
         if filled[dtype] >= (_LATER_BYTES if full or parameters[index].is_cpu else _FIRST_BYTES):
             full.append(filling.pop(dtype))
             del filled[dtype]
-    buckets = [GradBucket(parameters, members) for members in [*full, *filling.values()]]
+    buckets = [GradBucket(parameters, members, wire_dtype) for members in [*full, *filling.values()]]
     if buckets and buckets[0].flat.is_cpu:
         # Gradients are freed as they reach their buckets. Until glibc has seen one larger block freed, it gives their
         # pages back to the kernel in every step, which costs a tenth of a small model's time. This touches no page.

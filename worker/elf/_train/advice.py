@@ -19,6 +19,7 @@ _FEWEST_IDLE_STEPS = 3  # in a job that is shorter than that
 _GAPS = 4  # runs of steps without an update, among a worker's first
 _STEPS_FOR_GAPS = 64
 _STEPS_BETWEEN_ALERTS = 100
+_COLD_SECONDS = 2.0
 _RATES = "the members' learning rates differ"
 _SCHEDULER = "the optimizer has a scheduler that is not in state="
 _BACKWARD, _UPDATE = "step.backward()", "optimizer.step()"
@@ -43,6 +44,7 @@ class Advice:
         self._steps = 0  # that this worker has committed
         self._idle = dict.fromkeys(_NOT_CALLED, 0)  # steps since each call
         self._gaps = 0
+        self._first_seconds = 0.0  # if that step was with members that were further on
         self._other_optimizers: set[int] = set()
         self._before_forward: Traces | None = None
         self._checks_randomness = not micro_batches
@@ -61,6 +63,8 @@ class Advice:
         self._count_idle(_UPDATE, called=False)
         if self._before_forward is not None:
             self._compare_traces(self._before_forward)
+        if self._steps <= 2:
+            self._check_first_step(index, round_, result.compute_seconds)
         if self._checks_randomness and round_.world_size > 1:
             self._check_randomness()
         if rates != self._rates and round_.rank == 0:
@@ -101,6 +105,13 @@ class Advice:
 
     def _warn_idle(self, call: str) -> None:
         self._warnings.once(f"nothing is trained: {call} has had no effect for many steps", _NOT_CALLED[call])
+
+    def _check_first_step(self, index: int, round_: Round, seconds: float) -> None:
+        if self._steps == 1:
+            self._first_seconds = seconds if index and round_.rank else 0.0
+        elif (delay := self._first_seconds - seconds) > max(_COLD_SECONDS, seconds):
+            advice = "pass steps(warm_up=fn), which compiles and chooses kernels before a worker joins"
+            self._warnings.once("this worker's first step kept the others waiting", advice, seconds=round(delay, 1))
 
     def _check_other(self, optimizer: Optimizer) -> None:
         training, name = self._training, type(optimizer).__name__

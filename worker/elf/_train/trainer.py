@@ -44,8 +44,8 @@ from elf._train.progress import ProgressReporter
 from elf._train.record import Stage
 from elf._train.step import Step
 from elf._train.steps import Steps
+from elf._train.warm_up import run_warm_up
 from elf_proto._errors import Refused, UsageError
-from elf_proto._limits import MAX_LIST_ENTRIES
 from elf_proto._log import get_logger
 
 # Each as a thread, a controller's address and a job's name.
@@ -73,6 +73,7 @@ class Trainer:
         checkpoint_every: int | None = None,
         sync_frozen: bool = True,
         deterministic: bool = False,
+        gradient_dtype: torch.dtype | None = None,
         leave_timeout: float = 25.0,
         drift_every: int | None = 100,
         check_data: bool = True,
@@ -89,6 +90,11 @@ class Trainer:
                 raise UsageError(f"a Trainer takes no {option}: {instead}")
         if checkpoint_every is not None and checkpoint_dir is None:
             raise UsageError("checkpoint_every needs a checkpoint_dir")
+        if gradient_dtype not in (None, torch.bfloat16, torch.float16):
+            raise UsageError(f"gradient_dtype must be None, torch.bfloat16 or torch.float16, not {gradient_dtype!r}")
+        if gradient_dtype and deterministic:
+            raise UsageError("gradient_dtype rounds each member's sum, so it does not go with deterministic=True")
+        self._gradient_dtype = gradient_dtype
         self._checkpoint_every = optional_whole_number("checkpoint_every", checkpoint_every)
         self._drift_every = optional_whole_number("drift_every", drift_every)
         self._deterministic, self._balance, self._show_progress = deterministic, balance, progress
@@ -160,6 +166,7 @@ class Trainer:
         order: Order | None = None,
         seed: int = 0,
         drop_last: bool = False,
+        warm_up: Callable[[Any], object] | None = None,
         **loader_options: Any,
     ) -> Iterator[Step]:
         """Joins the job, and yields its steps from the current one on.
@@ -184,8 +191,16 @@ class Trainer:
         )
         source = IndexedSource(dataset, schedule, self._training.device, loader_options)
         self._resources.callback(source.close)
+        if warm_up is not None:
+            self._warm_up(warm_up, source, micro_batch_size)
         self._engine = self._join(self._resources, source, schedule.seed, micro_batch_size)
         return Steps(self._steps(self._engine), self._on_loop_left, self._on_next_step)
+
+    def _warm_up(self, fn: Callable[[Any], object], source: BatchSource, micro_batch_size: int | None) -> None:
+        if not callable(fn):
+            raise UsageError("warm_up must be a function that runs a forward and a backward pass on a part")
+        size = micro_batch_size or -(-source.batch_size // self._participant.expected_world_size())
+        run_warm_up(fn, lambda: source.load_for_trial(size), self._training)
 
     def _on_loop_left(self, exception_at: str | None) -> None:
         assert self._engine
@@ -202,7 +217,9 @@ class Trainer:
         training, deterministic, log = self._training, self._deterministic, self._log
         samples = source.fingerprint(self._warnings) if self._check_data else []
         state = StateManager(training, source, self._checkpointer, log, portable=self._portable, samples=samples)
-        reducer = BucketedReducer(training.model, training.parameters, keep_local=deterministic)
+        reducer = BucketedReducer(
+            training.model, training.parameters, keep_local=deterministic, wire_dtype=self._gradient_dtype
+        )
         resources.callback(reducer.close)
         context = StepContext(
             training.model,
@@ -222,7 +239,7 @@ class Trainer:
 
         self._state = state
         live = training.describe_live() | source.describe_live() | self._describe_options(micro_batch_size)
-        traits = [*samples, *settings_of(training.model, training.optimizers, training.holders)][:MAX_LIST_ENTRIES]
+        traits = [*samples, *settings_of(training.model, training.optimizers, training.holders)]
         if self._checkpointer:
             resources.callback(self._checkpointer.wait)
         resources.callback(self._participant.close)
@@ -320,12 +337,14 @@ class Trainer:
 
     def _describe_options(self, micro_batch_size: int | None) -> dict[str, str]:
         """Live members must agree on these, but a resume may change them."""
-        options = {
+        options: dict[str, object] = {
             "micro_batch_size": micro_batch_size,
             "deterministic": self._deterministic,
             "drift_every": self._drift_every,
             "balance": self._balance,
         }
+        if self._gradient_dtype:
+            options["gradient_dtype"] = self._gradient_dtype
         if self._deterministic and self._training.device.type == "cpu":
             options["torch.get_num_threads()"] = torch.get_num_threads()
         return {name: str(value) for name, value in options.items()}

@@ -155,6 +155,7 @@ class _Launcher:
 
     def _environment(self, rank: int, initial_workers: int) -> dict[str, str]:
         defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(self._threads)}
+        defaults["NCCL_RUNTIME_CONNECT"] = "0"  # as elf would set it, but NCCL reads it once, perhaps before that
         ours = {
             "ELF_CONTROLLER": str(self._address),
             "ELF_JOB": self._config.job,

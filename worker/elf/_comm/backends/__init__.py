@@ -3,11 +3,13 @@
 import re
 from typing import TypeAlias
 
+import torch
 from torch._C._distributed_c10d import Store
 
 from elf._base.settings import Settings
 from elf._comm.backends.gloo import Gloo
-from elf._comm.backends.nccl import Nccl
+from elf._comm.backends.nccl import Nccl, make_room
+from elf_proto import elf_pb2 as pb
 
 Backend: TypeAlias = Gloo | Nccl
 
@@ -26,6 +28,20 @@ class BuildError(Exception):
         text = " ".join(str(error).partition("\nException raised from")[0].split())
         self.is_symptom = bool(_SYMPTOMS.search(text))
         super().__init__(text or type(error).__name__)
+
+
+def library_versions(device: torch.device) -> list[pb.Trait]:
+    """NCCL refuses a peer of any other version. Torch's may differ, though its kernels may then round otherwise."""
+    traits = [pb.Trait(name="torch's version", value=torch.__version__, advisory=True)]
+    if device.type == "cuda":
+        traits.append(pb.Trait(name="NCCL's version", value=".".join(map(str, torch.cuda.nccl.version()))))
+    return traits
+
+
+def prepare_device(device: torch.device) -> None:
+    """Before the members meet for a build."""
+    if device.type == "cuda":
+        make_room(device)
 
 
 def build_backend(store: Store, rank: int, size: int, host: str, settings: Settings) -> Backend:

@@ -1,5 +1,6 @@
 """Gloo, for workers on the CPU."""
 
+import math
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -19,6 +20,7 @@ _UNUSED_TAG = 1
 
 class Gloo:
     abort_spoils_data = False
+    abort_seconds = math.inf  # nothing depends on it
 
     def __init__(self, store: Store, rank: int, size: int, host: str, step_timeout: float) -> None:
         # Now and then gloo loses a send whose connection closes under it, and only its timeout frees that group.
@@ -29,6 +31,9 @@ class Gloo:
         self._store = RecordingStore(store)  # torch holds only the C++ half of it
         self.process_group = gloo(self._store, rank, size, options)
         shut_port(self._store.published)
+
+    def start(self, collective: str, *arguments: Any) -> Any:
+        return getattr(self.process_group, collective)(*arguments)
 
     def poll(self, work: Any) -> bool:
         """Waits a little for a collective, and says whether it is done."""

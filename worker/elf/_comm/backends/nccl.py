@@ -2,7 +2,10 @@
 
 import ctypes
 import os
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +16,15 @@ from torch._C._distributed_c10d import Store
 from elf._base.threads import call_on_pooled_thread
 from elf._comm.control_channel import POLL_SECONDS
 
+_ROOM_BYTES = 2 << 30
+
+
+def make_room(device: torch.device) -> None:
+    """A communicator needs memory outside torch's allocator, whose cache fills the GPU in a well-tuned job."""
+    if torch.cuda.mem_get_info(device)[0] < _ROOM_BYTES:
+        torch.cuda.set_device(device)
+        torch.cuda.empty_cache()
+
 
 class Nccl:
     """Built in blocking mode. If a peer dies meanwhile the build may never return, and its thread is abandoned."""
@@ -20,6 +32,7 @@ class Nccl:
     # Deadlines are elf's to keep. NCCL's own would end the process, or fail a step that is only slow.
     timeout = timedelta(days=20)
     abort_spoils_data = True
+    abort_seconds = 60.0  # after which its kernels are taken to be stuck on the GPU
 
     def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
         # Torch's watchdog would end the process on a failure, and torchrun switches that on.
@@ -32,6 +45,9 @@ class Nccl:
         os.environ["TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"] = "0"
         # Connect now, in the background, and not in the first step.
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+        # With NVLink SHARP the switch sums, and its multicast groups are not made to outlive a peer's death.
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+        self._in_call, self._aborting = threading.Lock(), False
         self._store, self._device = store, device  # torch holds only the C++ half of the store
         # A build takes 37 MiB from its thread's malloc arena, which keeps them. One thread uses the same ones again.
         self.process_group = call_on_pooled_thread(lambda: self._connect(rank, size))
@@ -45,22 +61,51 @@ class Nccl:
         process_group.eager_connect_single_device(self._device)
         return process_group
 
+    def start(self, collective: str, *arguments: Any) -> Any:
+        with self._unless_aborting():
+            return getattr(self.process_group, collective)(*arguments)
+
     def poll(self, work: Any) -> bool:
-        """Waits a little for a collective, and says whether it is done."""
+        """Waits a little for a collective, and says whether it is done. It never waits for an abort."""
+        return self._poll(lambda: self._join_unless_failed(work))
+
+    def poll_transfer(self, work: Any) -> bool:
+        """A receive writes into the model, so a failed one ends only with the abort."""
+        return self._poll(lambda: work.is_completed() and work.wait())
+
+    def _poll(self, join: Callable[[], bool]) -> bool:
         # Work is joined to the training stream only once it has ended, so a frozen peer cannot block that stream.
         until = time.monotonic() + POLL_SECONDS / 10
-        while not work.is_completed():
+        while not join():
             if time.monotonic() > until:
                 return False
             time.sleep(1e-5)
-        work.wait()
         if error := self.process_group.get_error().value:
             raise RuntimeError(f"NCCL reported an error ({error})")
         return True
 
-    poll_transfer = poll
+    def _join_unless_failed(self, work: Any) -> bool:
+        with self._unless_aborting():
+            if not work.is_completed():
+                return False
+            # Failed work counts as completed too, and `wait` would abort the group on this thread.
+            if (result := work.get_future_result()).done() and result.value():
+                raise RuntimeError("an NCCL collective has failed")
+            work.wait()
+            return True
+
+    @contextmanager
+    def _unless_aborting(self) -> Iterator[None]:
+        """A call into torch's group does not return while that is being aborted."""
+        with self._in_call:
+            if self._aborting:
+                raise RuntimeError("its group is being aborted")
+            yield
 
     def abort(self) -> None:
+        self._aborting = True
+        if self._in_call.acquire(timeout=POLL_SECONDS):  # a call that takes longer may need the abort to end it
+            self._in_call.release()
         torch.cuda.set_device(self._device)
         self.process_group.abort()
 
