@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import elf
+from elf._comm import group as group_module
 from elf._comm.backends.nccl import Nccl
 from elf._comm.group import Group
 from elf._sync.bucketed import BucketedReducer
@@ -290,6 +291,18 @@ def test_the_training_thread_makes_no_call_that_would_wait_for_the_abort(cluster
 def test_nor_does_it_abort_a_group_whose_work_has_failed(cluster):
     held = {("before", 3): hold_the_abort_and_cut_links, ("after", 3): end_the_abort}
     assert_finished(cluster.start(prepared, [held, held], [report_errors], train))
+
+
+def hold_the_abort_in_a_receive(actor, trainer):
+    group_module._ABORT_SECONDS = 1
+    hold_the_abort(actor, trainer)
+
+
+def test_a_joiner_whose_receive_no_abort_ends_does_not_go_on(cluster):
+    script = {("before", 2): Trap(Group, "send", kill, skip=1), ("after", 2): await_go}
+    cluster.spawn(train, script=script).reached("after", 2)
+    joiner = cluster.spawn(prepared, [Trap(Group, "receive", hold_the_abort_in_a_receive)], train)
+    assert "a failed receive cannot be stopped" in str(joiner.error())
 
 
 def never_end_the_abort(actor, trainer):

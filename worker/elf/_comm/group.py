@@ -74,7 +74,7 @@ class Group:
         self._channel = ControlChannel(self.rank, self.size, self._check)
         self._backend: Backend | None = None
         self._in_use = threading.RLock()  # keeps the channel's descriptors from being closed under a wait
-        self._broken = threading.Event()
+        self._broken, self._aborted = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
 
     @property
@@ -120,6 +120,7 @@ class Group:
         if self._backend:  # at once: on NCCL a later abort can hang the training thread's next forward pass
             self._abort_deadline = time.monotonic() + self._backend.abort_seconds
             self._backend.abort()
+        self._aborted.set()
         with self._in_use:
             self._abort_deadline = math.inf
             self._channel.close()
@@ -293,11 +294,18 @@ class Group:
                     self._channel.probe()
                 done.result()
         except CollectiveError:
-            if direction == "recv" and thread.is_alive():
-                thread.join(_ABORT_SECONDS)
-                if thread.is_alive():
-                    raise ElfError("a failed receive cannot be stopped, and may still write to memory") from None
+            if direction == "recv" and not self._has_stopped_writing(thread):
+                raise ElfError("a failed receive cannot be stopped, and may still write to memory") from None
             raise
+
+    def _has_stopped_writing(self, receiver: threading.Thread) -> bool:
+        """Gloo's receive ends with that thread, and NCCL's with the abort."""
+        if receiver.is_alive():
+            receiver.join(_ABORT_SECONDS)
+        backend = self._backend
+        if backend and backend.abort_spoils_data and not self._aborted.wait(_ABORT_SECONDS):
+            return False
+        return not receiver.is_alive()
 
     def _run_transfer(
         self,
@@ -312,9 +320,9 @@ class Group:
                 torch.cuda.set_stream(stream)
             backend = self._backend
             assert backend
-            post = getattr(backend.process_group, direction)  # which keeps that alive until its work has ended
+            _alive_until_its_work_ends = backend.process_group
             # All are posted first, so that the connection never idles between two.
-            for work in [post([tensor], peer, 0) for tensor in tensors]:
+            for work in [backend.start(direction, [tensor], peer, 0) for tensor in tensors]:
                 while not backend.poll_transfer(work):
                     pass
             done.set_result(None)

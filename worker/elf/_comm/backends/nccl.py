@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -17,6 +17,7 @@ from elf._base.threads import call_on_pooled_thread
 from elf._comm.control_channel import POLL_SECONDS
 
 _ROOM_BYTES = 2 << 30
+_CALL_SECONDS = 1.0
 
 
 def make_room(device: torch.device) -> None:
@@ -66,17 +67,10 @@ class Nccl:
             return getattr(self.process_group, collective)(*arguments)
 
     def poll(self, work: Any) -> bool:
-        """Waits a little for a collective, and says whether it is done. It never waits for an abort."""
-        return self._poll(lambda: self._join_unless_failed(work))
-
-    def poll_transfer(self, work: Any) -> bool:
-        """A receive writes into the model, so a failed one ends only with the abort."""
-        return self._poll(lambda: work.is_completed() and work.wait())
-
-    def _poll(self, join: Callable[[], bool]) -> bool:
+        """Waits a little for some work, and says whether it is done. It never waits for an abort."""
         # Work is joined to the training stream only once it has ended, so a frozen peer cannot block that stream.
         until = time.monotonic() + POLL_SECONDS / 10
-        while not join():
+        while not self._join_unless_failed(work):
             if time.monotonic() > until:
                 return False
             time.sleep(1e-5)
@@ -84,19 +78,21 @@ class Nccl:
             raise RuntimeError(f"NCCL reported an error ({error})")
         return True
 
+    poll_transfer = poll
+
     def _join_unless_failed(self, work: Any) -> bool:
         with self._unless_aborting():
             if not work.is_completed():
                 return False
             # Failed work counts as completed too, and `wait` would abort the group on this thread.
             if (result := work.get_future_result()).done() and result.value():
-                raise RuntimeError("an NCCL collective has failed")
+                raise RuntimeError("NCCL reported that its work has failed")
             work.wait()
             return True
 
     @contextmanager
     def _unless_aborting(self) -> Iterator[None]:
-        """A call into torch's group does not return while that is being aborted."""
+        """NCCL allows no call beside an abort, and one into torch's group would wait for it, perhaps with the GIL."""
         with self._in_call:
             if self._aborting:
                 raise RuntimeError("its group is being aborted")
@@ -104,7 +100,7 @@ class Nccl:
 
     def abort(self) -> None:
         self._aborting = True
-        if self._in_call.acquire(timeout=POLL_SECONDS):  # a call that takes longer may need the abort to end it
+        if self._in_call.acquire(timeout=_CALL_SECONDS):  # a call that takes longer may need the abort to end it
             self._in_call.release()
         torch.cuda.set_device(self._device)
         self.process_group.abort()
