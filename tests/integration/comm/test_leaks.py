@@ -19,7 +19,7 @@ from elf._comm.group import Group, GroupCallbacks
 from elf.testing import FaultPlan
 from elf_proto import elf_pb2 as pb
 from support.devices import also_on_fake_nccl
-from support.harness import DEADLINE, await_go, protocol_state, wait_until
+from support.harness import DEADLINE, await_go, pause, protocol_state, wait_until
 from support.regression import train
 
 WARM_UP = 10
@@ -122,13 +122,18 @@ def visit(actor, visits):
                 worker.leave()
         if number in (WARM_UP, visits):
             measure(actor)
+        if number == WARM_UP:
+            pause(actor, None)  # the host waits for its groups to be freed, and a new visit would build another
 
 
 def test_joins_and_leaves_leak_nothing_on_either_side(any_cluster):
     visits = WARM_UP + rounds(any_cluster) // 2
     host = any_cluster.spawn(stay, visits)
     host.wait_for("step")
-    assert_flat(any_cluster.spawn(visit, visits))
+    visitor = any_cluster.spawn(visit, visits)
+    host.wait_for("usage")
+    visitor.resume()
+    assert_flat(visitor)
     assert_flat(host)
 
 
