@@ -234,7 +234,7 @@ def test_a_users_text_reaches_the_script_as_written(namespace):
     assert args == texts
     assert env.items() <= environment.items()
     assert {name for name in environment if name.startswith("ELF_")} == {
-        f"ELF_{name}" for name in ("CONTROLLER", "INITIAL_WORKERS", "JOB", "NAME", "TOKEN")
+        f"ELF_{name}" for name in ("CONTROLLER", "INITIAL_WORKERS", "JOB", "NAME", "NAME_SOCKET", "TOKEN")
     }
     assert (environment["ELF_JOB"], environment["ELF_NAME"]) == ("123", f"{container.pod['metadata']['name']}-1")
     assert container.pod["metadata"]["labels"]["team"] == "007"
