@@ -18,12 +18,13 @@ MEASURES = {
     "controller": "controller:run",
     "mesh": "mesh:run",
     "churn": "churn:run",
+    "gpu-step": "gpu_step:run",
     "gpu-steady": "steady:large_models",
     "gpu-pauses": "pauses:large_model",
 }
 CONTESTANTS = ("elf", "ddp", "torchft", "torchrun")
 
-_FOR_A_GPU = ("gpu-steady", "gpu-pauses", "transfer")
+_FOR_A_GPU = ("gpu-step", "gpu-steady", "gpu-pauses", "transfer")
 _FOR_A_CPU = tuple(name for name in MEASURES if not name.startswith("gpu-"))
 _WITH_PEERS = {"steady", "pauses", "churn"}
 _TORCHFT_PYTHON = Path(".venv-torchft/bin/python")
@@ -38,6 +39,7 @@ def parse() -> argparse.Namespace:
     add("--seconds", type=float, metavar="S", help="how long to time each steady heat, churn, or a resting controller")
     add("--only", default="", metavar="TEXT", help="the steady heats with this in their name, or this one pause")
     add("--plain", action="store_true", help="leave the variants of elf and DDP out of the steady step")
+    add("--profile", action="store_true", help="gpu-step: find the GPU's idle time, which slows the later shapes")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--tiny", action="store_true", help="small models and sizes, to try the harness")
     add("--together", action="store_true", help="run elf and torchft through churn at the same time")

@@ -24,6 +24,7 @@ class Options:
     seconds: float | None
     only: str
     plain: bool
+    profile: bool
     tiny: bool
     together: bool
     output: Path
@@ -80,6 +81,12 @@ class Report:
 
 def judged(target: str, met: bool | np.bool_) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
+
+
+def median_interval(values: np.ndarray) -> np.ndarray:
+    """Where their median lies with 95% confidence, by the bootstrap."""
+    resamples = np.random.default_rng(0).choice(values, (2000, len(values)))
+    return np.percentile(np.median(resamples, axis=1), [2.5, 97.5])
 
 
 def _digits(value: float) -> str:

@@ -15,7 +15,7 @@ from benchmarks import contestants, workloads
 from benchmarks.arena import Arena, Process, TrialFailed, ask
 from benchmarks.contestants import Seat
 from benchmarks.devices import now, peak_bytes
-from benchmarks.report import Options, Report, judged
+from benchmarks.report import Options, Report, judged, median_interval
 from benchmarks.workloads import Rig, Workload
 
 _TURN_SECONDS = 0.05
@@ -142,7 +142,7 @@ def _show(heat: Heat, steps: dict[str, list[float]], peaks: dict[str, int], repo
         own, ratio, target = steps[entrant.name], "", ""
         if entrant != DDP and entrant.against in steps:
             ratios = np.divide(own, steps[entrant.against])
-            low, high = _interval(ratios)
+            low, high = median_interval(ratios)
             overall = np.mean(own) / np.mean(steps[entrant.against])
             ratio = f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f}; means {overall:.3f}) of {entrant.against}"
             if entrant == ELF:
@@ -157,9 +157,3 @@ def _show(heat: Heat, steps: dict[str, list[float]], peaks: dict[str, int], repo
             ratio = f"{share:.3f} of {entrant.against}"
             target = judged("≤ 1.02 of DDP", share <= 1.02) if entrant == ELF else ""
         report.row(f"Peak memory: {heat.name}", entrant.name, [peaks[entrant.name]], "MiB", ratio=ratio, target=target)
-
-
-def _interval(values: np.ndarray) -> np.ndarray:
-    """Where their median lies with 95% confidence, by the bootstrap."""
-    resamples = np.random.default_rng(0).choice(values, (2000, len(values)))
-    return np.percentile(np.median(resamples, axis=1), [2.5, 97.5])
