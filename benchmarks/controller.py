@@ -18,23 +18,34 @@ import grpc
 import psutil
 
 from benchmarks.arena import DEADLINE, Arena, TrialFailed
+from benchmarks.rendezvous import Rendezvous
 from benchmarks.report import Options, Report, judged
 from elf._protocol.member import Member, Position
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import _OPTIONS, prepare_grpc
 from elf_proto.elf_pb2_grpc import ControllerStub
 
+_JOB = "large"
 _STEP_SECONDS = 0.5
 _WAVE = 128
 # Like that of a model with 300 tensors.
 _DESCRIPTION = {f"the parameter layers.{number}.weight": "float32[1024, 1024]" for number in range(300)}
 
 
+class Recovery(NamedTuple):
+    """Seconds from a lost stream, or the CPU's seconds in that time, and the store's calls over all workers."""
+
+    verdict: float
+    rendezvous: float
+    controller_cpu: float
+    workers_cpu: float
+    calls: int
+
+
 class Results(NamedTuple):
     start: float
     loads: list[float]
-    verdicts: list[float]
-    verdict_costs: list[float]
+    recoveries: list[Recovery]
     memory: int
     idle_memory: int
 
@@ -53,13 +64,17 @@ def run(options: Options, report: Report) -> None:
 
 
 def _show(name: str, results: Results, size: int, report: Report) -> None:
-    load, verdict = statistics.median(results.loads), statistics.median(results.verdicts)
+    verdicts, totals, controller_cpu, workers_cpu, calls = zip(*results.recoveries, strict=True)
+    load, total = statistics.median(results.loads), statistics.median(totals)
     growth = f"{(results.memory - results.idle_memory) / size / 1024:.0f} KiB a worker"
     report.row(f"{name}: first hello to last seat", "elf", [results.start], "ms")
     report.row(f"{name}: CPU at rest, of a core", "elf", results.loads, "%", target=judged("< 33%", load < 1 / 3))
-    each, target = f"{verdict / size * 1e6:.0f} µs a worker", judged("≤ 1 s", verdict <= 1)
-    report.row(f"{name}: lost stream to last verdict", "elf", results.verdicts, "ms", ratio=each, target=target)
-    report.row(f"{name}: its CPU time in that", "elf", results.verdict_costs, "ms")
+    report.row(f"{name}: lost stream to last verdict", "elf", verdicts, "ms")
+    each, target = f"{total / size * 1e6:.0f} µs a worker", judged("≤ 1 s", total <= 1)
+    report.row(f"{name}: lost stream to end of rendezvous", "elf", totals, "ms", ratio=each, target=target)
+    report.row(f"{name}: its CPU time in that", "elf", controller_cpu, "ms")
+    report.row(f"{name}: the workers' CPU time in that", "elf", workers_cpu, "ms")
+    report.row(f"{name}: calls to the store in that", "elf", calls, "")
     report.row(f"{name}: memory", "elf", [results.memory], "MiB", ratio=growth)
 
 
@@ -86,10 +101,13 @@ async def _measure(
     await asyncio.wait_for(grpc.aio.insecure_channel(address, _OPTIONS).channel_ready(), DEADLINE)
     idle_memory, began = controller.memory_info().rss, time.monotonic()
     workers: list[SimulatedWorker] = []
+    rendezvous = Rendezvous()
     while len(workers) < size:  # in waves: one process cannot open all connections at once and serve them too
-        workers += (wave := [SimulatedWorker(address, size) for _ in range(min(_WAVE, size - len(workers)))])
+        wave = [SimulatedWorker(address, size, rendezvous) for _ in range(min(_WAVE, size - len(workers)))]
+        workers += wave
         await asyncio.wait_for(asyncio.gather(*(worker.answered.wait() for worker in wave)), DEADLINE)
-    start = await _last_verdict(workers, after=began) - began
+    await _all_have_met(workers, after=began)
+    start = max(worker.verdict_time for worker in workers) - began
     stepping = asyncio.create_task(_keep_stepping(workers))
     await asyncio.sleep(_pause(workers))
 
@@ -100,17 +118,20 @@ async def _measure(
         loads.append((cpu() - used) / (time.monotonic() - began))
     memory = controller.memory_info().rss
 
-    verdicts, costs = [], []
+    recoveries = []
     for _ in range(trials):
-        victim, used, began = workers.pop(random.randrange(len(workers))), cpu(), time.monotonic()
+        victim = workers.pop(random.randrange(len(workers)))
+        used, own, calls, began = cpu(), time.process_time(), rendezvous.calls, time.monotonic()
         await victim.channel.close()
-        verdicts.append(await _last_verdict(workers, after=began) - began)
-        costs.append(cpu() - used)
+        await _all_have_met(workers, after=began)
+        costs = cpu() - used, time.process_time() - own, rendezvous.calls - calls
+        verdict, met = max(worker.verdict_time for worker in workers), max(worker.met_time for worker in workers)
+        recoveries.append(Recovery(verdict - began, met - began, *costs))
         if {worker.member.assignment.size for worker in workers} != {len(workers)}:
             raise TrialFailed("the verdict does not hold exactly the survivors")
         await asyncio.sleep(_pause(workers))
     stepping.cancel()
-    pipe.send(Results(start, loads, verdicts, costs, memory, idle_memory))
+    pipe.send(Results(start, loads, recoveries, memory, idle_memory))
     pipe.recv()
 
 
@@ -121,40 +142,46 @@ def _pause(workers: list["SimulatedWorker"]) -> float:
 
 async def _keep_stepping(workers: list["SimulatedWorker"]) -> None:
     while True:
-        if all(worker.member.runs(workers[0].member.assignment.generation) for worker in workers):
+        if all(worker.can_train(workers[0].member.assignment.generation) for worker in workers):
             for worker in workers:
                 worker.commit()
         await asyncio.sleep(_STEP_SECONDS)
 
 
-async def _last_verdict(workers: list["SimulatedWorker"], after: float) -> float:
+async def _all_have_met(workers: list["SimulatedWorker"], after: float) -> None:
     for worker in workers:
-        while worker.verdict_time <= after:
+        while worker.met_time <= after:
             worker.check()
             if time.monotonic() > after + DEADLINE:
-                raise TrialFailed(f"no verdict came in {DEADLINE:g} s")
+                raise TrialFailed(f"no rendezvous ended in {DEADLINE:g} s")
             await asyncio.sleep(0.01)
-    return max(worker.verdict_time for worker in workers)
 
 
 class SimulatedWorker:
-    """The real protocol logic on a connection of its own. It reports when a real worker would, and builds no groups."""
+    """The real protocol logic on a connection of its own. It reports and meets its peers when a real worker would."""
 
-    def __init__(self, address: str, size: int) -> None:
-        self.member, self.verdict_time = Member(), 0.0
+    def __init__(self, address: str, size: int, rendezvous: Rendezvous) -> None:
+        self.member, self.verdict_time, self.met_time = Member(), 0.0, 0.0
         self.member.request_rank()
         self.answered = asyncio.Event()
         self.channel = grpc.aio.insecure_channel(address, _OPTIONS)
-        self._call = ControllerStub(self.channel).Attend(wait_for_ready=True)
+        self._stub, self._rendezvous = ControllerStub(self.channel), rendezvous
+        self._call = self._stub.Attend(wait_for_ready=True)
+        self._meeting: asyncio.Task[None] | None = None
         self._heartbeat_seconds, self._nudge = 0.1, asyncio.Event()
         name = uuid.uuid4().hex
-        hello = pb.Hello(job="large", worker=name, name=name, host=name, description=_DESCRIPTION, initial_workers=size)
+        hello = pb.Hello(job=_JOB, worker=name, name=name, host=name, description=_DESCRIPTION, initial_workers=size)
         self._tasks = [asyncio.create_task(self._report(hello)), asyncio.create_task(self._listen())]
 
     def check(self) -> None:
         for task in self._tasks:
             if task.done():
                 raise TrialFailed(f"a worker's stream ended: {self.member.dismissal or task.exception()}")
+        if self._meeting and self._meeting.done():
+            self._meeting.result()
+
+    def can_train(self, generation: int) -> bool:
+        return self.member.runs(generation) and self.met_time > self.verdict_time
 
     def commit(self) -> None:
         member = self.member
@@ -176,6 +203,12 @@ class SimulatedWorker:
             phase = random.random() if self._nudge.is_set() else 1.0
             self._nudge.clear()
 
+    async def _meet(self) -> None:
+        member = self.member
+        where = pb.Rendezvous(job=_JOB, incarnation=member.incarnation, generation=member.assignment.generation)
+        await self._rendezvous.attend(self._stub, where, member.assignment)
+        self.met_time = time.monotonic()
+
     async def _listen(self) -> None:
         member = self.member
         async for orders in self._call:
@@ -183,7 +216,7 @@ class SimulatedWorker:
             member.on_orders(orders)
             self.answered.set()
             if member.verdict is not verdict:
-                self.verdict_time = time.monotonic()
+                self.verdict_time, self._meeting = time.monotonic(), asyncio.create_task(self._meet())
             if member.bootstrap:
                 member.on_bootstrapped(Position())
             self._heartbeat_seconds = min(orders.lease_seconds / 4, max(0.5, member.assignment.size / 400))

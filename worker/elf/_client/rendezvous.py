@@ -36,6 +36,9 @@ class RendezvousStore(Store):
             self._values |= {entry.key: entry.value for entry in entries}
         return self._values[key]
 
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        return [self.get(key) for key in keys]
+
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self.get(key)

@@ -13,6 +13,7 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from torch._C._distributed_c10d import Store
 
@@ -38,10 +39,19 @@ class PeerLost(Exception):
         super().__init__(f"rank {rank} {what}{advice}")
 
 
-def published_address(store: Store, rank: int) -> tuple[str, int, str]:
-    """That rank's host, port and ticket, once it listens."""
-    host, port, ticket = json.loads(store.get(f"mesh/{rank}"))
-    return host, port, ticket
+class PeerAddress(NamedTuple):
+    host: str
+    port: int
+    ticket: str
+
+
+def published_address(store: Store, rank: int) -> PeerAddress:
+    """Returns once that rank listens."""
+    return PeerAddress(*json.loads(store.get(_key(rank))))
+
+
+def _key(rank: int) -> str:
+    return f"mesh/{rank}"
 
 
 class ControlChannel:
@@ -60,19 +70,25 @@ class ControlChannel:
         forks.in_child(self.close)  # or its copies of the sockets would hide this process's death
 
     def listen(self, store: Store, host: str) -> None:
-        """`connect` does this, unless it is done."""
+        """`find_peers` does this, unless it is done."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # After a failure it stays open until `close`, or peers would be refused and blame this rank's address.
         self._listener = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
         self._listener.setblocking(False)
-        store.set(f"mesh/{self._rank}", json.dumps([host, self._listener.getsockname()[1], self._ticket.hex()]))
+        store.set(_key(self._rank), json.dumps([host, self._listener.getsockname()[1], self._ticket.hex()]))
+
+    def find_peers(self, store: Store, host: str) -> dict[int, PeerAddress]:
+        """The ranks that this one dials, in the order of the rounds. It is all that `connect` asks of the store."""
+        if not self._listener:
+            self.listen(store, host)
+        peers = [(self._rank - distance) % self._size for distance in self._distances]
+        store.multi_get([_key(peer) for peer in peers])  # in one call
+        return {peer: published_address(store, peer) for peer in peers}
 
     def connect(self, store: Store, host: str, patience: float) -> None:
         """`patience` is how long a peer's host may stay silent. Its kernel answers even while its process is slow."""
-        if not self._listener:
-            self.listen(store, host)
-        for round_, distance in enumerate(self._distances):
-            self._dial(store, (self._rank - distance) % self._size, round_, patience)
+        for round_, (peer, address) in enumerate(self.find_peers(store, host).items()):
+            self._dial(peer, address, round_, patience)
         while len(self._incoming) < len(self._distances):
             self._check()
             self._accept()
@@ -84,8 +100,8 @@ class ControlChannel:
             connection.close()
         self._callers.clear()
 
-    def _dial(self, store: Store, peer: int, round_: int, patience: float) -> None:
-        host, port, ticket = published_address(store, peer)
+    def _dial(self, peer: int, address: PeerAddress, round_: int, patience: float) -> None:
+        host, port, ticket = address
         try:
             self._outgoing.append(connection := socket.create_connection((host, port), patience))
             connection.sendall(bytes.fromhex(ticket) + bytes([round_]))
