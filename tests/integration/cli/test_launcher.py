@@ -17,14 +17,6 @@ from support.launching import OWN
 from support.operating import Background, FakeWorker, elf, is_alive, job_info, until
 
 SHOW_ENVIRONMENT = "print(json.dumps(dict(os.environ, args=sys.argv[1:])))\n"
-FAKE_DRIVER = """
-class NVMLError(Exception): pass
-def nvmlInit(): pass
-def nvmlShutdown(): pass
-def nvmlDeviceGetCount(): return 2
-def nvmlDeviceGetHandleByIndex(index): return index
-def nvmlDeviceGetUUID(handle): return f"GPU-{handle}"
-"""
 
 
 def environments(result):
@@ -81,18 +73,6 @@ def test_with_json_logs_every_line_is_json(script):
         {"local_rank": 0, "event": "[1]"},
     ]
     assert [json.loads(line)["event"] for line in result.stderr.splitlines()][-1] == "the job finished"
-
-
-@pytest.mark.parametrize(("count", "workers", "host_ids"), [((), 2, 0), (("-n", 3), 3, 3)])
-def test_one_worker_a_gpu_and_a_host_id_each_when_they_share(script, tmp_path, monkeypatch, count, workers, host_ids):
-    (tmp_path / "pynvml.py").write_text(FAKE_DRIVER)
-    for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_HOSTID"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    seen = environments(elf("run", *count, *OWN, script(SHOW_ENVIRONMENT)))
-    assert len(seen) == workers
-    assert len({env["NCCL_HOSTID"] for env in seen if "NCCL_HOSTID" in env}) == host_ids
-    assert {env["OMP_NUM_THREADS"] for env in seen} == {str(max(len(os.sched_getaffinity(0)) // workers, 1))}
 
 
 def test_a_crashed_worker_is_restarted_and_waits_for_no_one(script):

@@ -4,31 +4,40 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import pynvml
 
+from elf_controller._cli.launcher.seats import Seats
 from elf_proto import elf_pb2 as pb
 from elf_proto._address import Address
 from elf_proto._errors import UsageError
 
 
-class Placement(NamedTuple):
-    ranks: list[int]  # each worker's LOCAL_RANK
-    threads: int  # for each
-    shares_gpus: bool
+class Placement:
+    """Fits `count` workers, or one a GPU, beside those that are on this host. `others` are the job's workers."""
+
+    def __init__(self, count: int | None, controller: Address, job: str, others: Sequence[pb.WorkerInfo]) -> None:
+        gpus = visible_gpus()
+        count = count or len(gpus) or 1
+        others = [worker for worker in others if worker.state in ("joining", "training")]
+        # By the port alone, since launchers may spell the controller's host differently.
+        self.seats = Seats(gpus, f"{controller.port} {job}", {worker.telemetry.gpu.uuid for worker in others})
+        self.ranks = [self.seats.take() for _ in range(count)]  # each worker's LOCAL_RANK
+        neighbours = sum(worker.host == socket.gethostname() for worker in others)
+        self.threads = max(_cores() // (count + neighbours), 1)  # for each
 
 
-def place(count: int | None, others: Sequence[pb.WorkerInfo]) -> Placement:
-    """Fits `count` workers, or one a GPU, beside those of the job's `others` that are on this host."""
-    gpus = visible_gpus()
-    count = count or len(gpus) or 1
-    others = [worker for worker in others if worker.state in ("joining", "training")]
-    taken = {worker.telemetry.gpu.uuid for worker in others}
-    free = [rank for rank, uuid in enumerate(gpus) if uuid not in taken]
-    ranks = [*free, *(rank for rank in range(count) if rank not in free)][:count]
-    neighbours = sum(worker.host == socket.gethostname() for worker in others)
-    return Placement(ranks, max(_cores() // (count + neighbours), 1), bool(gpus) and count > len(free))
+def nccl_network(controller: Address) -> dict[str, str]:
+    """Defaults that keep NCCL on loopback, where all the members that a job can have are on one GPU.
+
+    Members that differ in their transport hang. So this does not depend on who shares a GPU, which a later launcher
+    may change.
+    """
+    own = os.environ.get("ELF_HOST", "").strip()
+    local = controller.is_loopback and (not own or controller._replace(host=own).is_loopback)
+    if local and len(_installed_gpus()) == 1 and not os.environ.get("NCCL_NET"):
+        return {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return {}
 
 
 def visible_gpus() -> list[str]:

@@ -70,7 +70,7 @@ def launch(config: LaunchConfig, controller: Server | str) -> int:
             own, address = None, Address.parse(controller)
         client = stack.enter_context(closing(AdminClient(str(address))))
         processes = stack.enter_context(closing(Processes(config.grace, output)))
-        launcher = _Launcher(config, address, own, client, processes, output)
+        launcher = stack.enter_context(closing(_Launcher(config, address, own, client, processes, output)))
         try:
             return launcher.run()
         except (ElfError, OSError) as error:
@@ -92,8 +92,9 @@ class _Launcher:
         self._client, self._processes, self._output = client, processes, output
         self._log = get_logger()
         self._job_at_start = self._await_controller()
-        self._ranks, self._threads, self._shares_gpus = host.place(config.workers, self._job_at_start.workers)
-        self._count = len(self._ranks)
+        self._placement = host.Placement(config.workers, address, config.job, self._job_at_start.workers)
+        self._network = host.nccl_network(address)
+        self._count = len(self._placement.ranks)
         self._restarts: Counter[int] = Counter()
         self._initial_workers = config.initial_workers or self._count
         self._gone: list[Exit] = []  # the workers that have ended for good
@@ -106,7 +107,7 @@ class _Launcher:
     def run(self) -> int:
         self._log_join_command()
         self._catch_signals()
-        for rank in self._ranks:
+        for rank in self._placement.ranks:
             self._start(rank, self._initial_workers)
         next_check = 0.0
         while self._processes:
@@ -122,6 +123,9 @@ class _Launcher:
         if self._own:
             self._serve_added_workers()
         return self._exit_code()
+
+    def close(self) -> None:
+        self._placement.seats.close()
 
     # Starting
 
@@ -154,7 +158,7 @@ class _Launcher:
         self._log.info("worker started", local_rank=rank, pid=pid)
 
     def _environment(self, rank: int, initial_workers: int) -> dict[str, str]:
-        defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(self._threads)}
+        defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(self._placement.threads)} | self._network
         defaults["NCCL_RUNTIME_CONNECT"] = "0"  # as elf would set it, but NCCL reads it once, perhaps before that
         ours = {
             "ELF_CONTROLLER": str(self._address),
@@ -164,11 +168,9 @@ class _Launcher:
         }
         if (name := os.environ.get("ELF_NAME", "").strip()) and self._count > 1:
             ours["ELF_NAME"] = f"{name}-{rank}"
-        if self._shares_gpus:
-            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-            ours["NCCL_HOSTID"] = f"elf-{uuid.uuid4().hex}"
-            if self._address.is_loopback:
-                defaults |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        if self._placement.seats.shares(rank):
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. That costs this one NVLink.
+            ours["NCCL_HOSTID"] = f"{os.environ.get('NCCL_HOSTID') or 'elf'}-{uuid.uuid4().hex}"
         return defaults | dict(os.environ) | ours
 
     # Stopping
@@ -238,6 +240,7 @@ class _Launcher:
             log.warning(f"worker crashed; restart {self._restarts[rank]} of {self._config.max_restarts}")
             self._start(rank, initial_workers=1)  # the others may have come and gone
             return
+        self._placement.seats.release(rank)
         self._gone.append(ended)
 
     def _serve_added_workers(self) -> None:
