@@ -18,6 +18,13 @@ initialWorkers: null
 resources: {}
 sharedMemory: 2Gi
 
+# InfiniBand or RoCE between Pods.
+rdma:
+  # What each Pod takes from the cluster's RDMA device plugin, such as {rdma/ib: 1}.
+  devices: {}
+  # For nodes that limit locked memory: adds IPC_LOCK, and runs as root, since other users do not get a capability.
+  ipcLock: false
+
 # A ReadWriteMany PersistentVolumeClaim. Its folder of the release's name is mounted at /checkpoints.
 checkpointClaim: ""
 volumes: []

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pip
 import pytest
 
 from support.operating import SECONDS, fetch
@@ -66,3 +67,27 @@ def test_the_workers_image_gets_the_whole_package(context, tmp_path):
     check = "import elf; print(elf.__file__, elf.Trainer.__name__)"
     found = subprocess.check_output([sys.executable, "-c", check], cwd=tmp_path / "site", text=True)
     assert found.split() == [str(tmp_path / "site/elf/__init__.py"), "Trainer"]
+
+
+def test_the_workers_image_installs_on_a_base_whose_python_is_the_systems(context, tmp_path):
+    # Such a Python is in no virtual environment, and has this marker beside its standard library.
+    base = tmp_path / "base"
+    library = base / Path(os.__file__).parent.relative_to(sys.base_prefix)
+    library.mkdir(parents=True)
+    for path in Path(os.__file__).parent.iterdir():
+        if path.name not in ("EXTERNALLY-MANAGED", "site-packages"):
+            (library / path.name).symlink_to(path)
+    (library / "EXTERNALLY-MANAGED").touch()
+    (base / "pip").symlink_to(Path(pip.__file__).parent)
+
+    def install(**env):
+        [step] = [step for step in instructions("worker.Dockerfile", "RUN") if step.startswith("python ")]
+        arguments = [*step.replace("/src", str(context)).split()[1:], "--no-deps", "--ignore-installed"]
+        env = os.environ | {"PYTHONHOME": str(base), "PIP_BREAK_SYSTEM_PACKAGES": "0"} | env
+        command = [Path(sys.executable).resolve(), *arguments]
+        return subprocess.run(command, cwd=base, env=env, capture_output=True, text=True, timeout=300)
+
+    assert "externally-managed-environment" in install().stderr
+    result = install(**dict(setting.split("=") for setting in instructions("worker.Dockerfile", "ENV")))
+    assert result.returncode == 0, result.stderr
+    assert list(base.glob("**/bin/elf"))

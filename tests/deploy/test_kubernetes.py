@@ -259,6 +259,26 @@ def test_upgrades_keep_the_token_and_can_scale(namespace):
     assert namespace.job("train")["spec"]["parallelism"] == 3
 
 
+def test_rdma_adds_devices_and_needs_privileges_only_to_lock_memory(namespace):
+    def container(release, **values):
+        namespace.helm(release, "elf-job", script="train.py", pods=1, podSpec=HELD, **values)
+        path = f"pods?labelSelector=app.kubernetes.io/instance={release}"
+        return namespace.wait(lambda: namespace.get(path)["items"], "its Pod")[0]["spec"]["containers"][0]
+
+    plain = container("plain", rdma={"devices": {"rdma/ib": 2}}, resources={"limits": {"cpu": "3"}})
+    assert plain["resources"]["limits"] == {"cpu": "3", "nvidia.com/gpu": "1", "rdma/ib": "2"}
+
+    label = "pod-security.kubernetes.io/enforce=privileged"
+    namespace.run("kubectl", "label", "--overwrite", "namespace", namespace.name, label)
+    own = {"runAsUser": 7, "runAsNonRoot": True, "capabilities": {"add": ["SYS_PTRACE"]}}
+    assert container("locking", rdma={"ipcLock": True}, securityContext=own)["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"add": ["SYS_PTRACE", "IPC_LOCK"], "drop": ["ALL"]},
+        "runAsNonRoot": False,
+        "runAsUser": 0,
+    }
+
+
 def test_network_policies_admit_only_whom_they_should(namespace):
     monitoring = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
 
@@ -297,6 +317,8 @@ def test_network_policies_admit_only_whom_they_should(namespace):
         ("elf-controller", "podSpec.containers[0].name=x", "podSpec.containers"),
         ("elf-job", "script=", "set script"),
         ("elf-job", "replicas=4", "replicas"),
+        ("elf-job", "rdma=true", "rdma"),
+        ("elf-job", "rdma.devices.ib=1", "rdma"),
         ("elf-job", "gracePeriod=25", "gracePeriod"),
         ("elf-job", "args={--epochs,3}", "args"),
         ("elf-job", "env.ELF_TOKEN=x", "env.ELF_TOKEN"),

@@ -61,8 +61,16 @@ containers:
     {{- with .Values.gpusPerPod }}
     {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" .)) }}
     {{- end }}
+    {{- with .Values.rdma.devices }}
+    {{- $resources = mergeOverwrite $resources (dict "limits" .) }}
+    {{- end }}
     resources: {{ toJson $resources }}
-    securityContext: {{ toJson .Values.securityContext }}
+    {{- $security := deepCopy (.Values.securityContext | default dict) }}
+    {{- if .Values.rdma.ipcLock }}
+    {{- $added := append (dig "capabilities" "add" list $security) "IPC_LOCK" | uniq }}
+    {{- $security = mergeOverwrite $security (dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "add" $added)) }}
+    {{- end }}
+    securityContext: {{ toJson $security }}
     terminationMessagePolicy: FallbackToLogsOnError
     volumeMounts:
       - {name: shared-memory, mountPath: /dev/shm}
