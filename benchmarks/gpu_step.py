@@ -35,6 +35,7 @@ from elf._comm.backends.nccl import Nccl
 from elf._sync.attempt import Attempt
 from elf._sync.bucketed import BucketedReducer
 from elf._sync.context import StepContext
+from elf._sync.timer import ComputeTimer
 
 ELF, FREE, READS, FLOOR = "elf", "DDP that never waits", "DDP that reads its loss", "DDP that waits before its update"
 
@@ -105,10 +106,12 @@ def _vote(pipe: Connection, shapes: list[Shape], seat: Seat, device: torch.devic
     patch.object(StepContext, "begin", begin_without_statistics).start()
     patch.object(Attempt, "_sum_gradients", lambda *_: ({}, None)).start()
     patch.object(BucketedReducer, "start_reduce", lambda _: [[], []]).start()
+    patch("elf._sync.context.ComputeTimer", lambda _: ComputeTimer(None)).start()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # or each message would wake it on the sender's core
     os.environ["NCCL_RUNTIME_CONNECT"] = "0"
     for number, shape in enumerate(shapes):
         with _trainer(Rig(shape.workload, device), seat, number) as trainer:
-            for step in trainer.steps(range(10**6), batch_size=2):
+            for step in trainer.steps(range(10**6), batch_size=2, collate_fn=len):
                 for _ in step:
                     step.backward(torch.zeros((), requires_grad=True))
 
@@ -131,7 +134,7 @@ def _compute(pipe: Connection, shapes: list[Shape], seat: Seat, options: Options
 
 
 def _elf_loop(rig: Rig, trainer: elf.Trainer, batch: Batch) -> Iterator[None]:
-    for step in trainer.steps(range(10**6), batch_size=2):
+    for step in trainer.steps(range(10**6), batch_size=2, collate_fn=len):  # like DDP's loop, it loads nothing
         for _ in step:
             step.backward(rig.loss(rig.model, batch))
         rig.optimizer.step()

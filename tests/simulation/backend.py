@@ -41,7 +41,7 @@ class Communicator:
 class Backend:
     abort_seconds = Nccl.abort_seconds
     timeout = timedelta(days=1)
-    abort_spoils_data = True
+    runs_in_order, abort_spoils_data = False, True
 
     def __init__(self, store, rank, size, _host, _settings):
         process = self._process = current_process()

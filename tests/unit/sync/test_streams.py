@@ -1,5 +1,6 @@
 """A backward pass on several CUDA streams: a bucket is sent only behind all that have written into it."""
 
+from contextlib import contextmanager
 from unittest.mock import Mock
 
 import pytest
@@ -76,17 +77,30 @@ def test_a_bucket_holds_the_gradient_of_a_slow_stream(slow):
 @pytest.mark.parametrize("handles", [(7, 7), (7, 8)], ids=["one stream", "two"])
 def test_only_other_streams_are_waited_for(monkeypatch, handles):
     model, reducer, wire = make("cpu")
-    current, waits = [0], []
+    current, waits, copies = [0], [], []
 
     def current_stream(_gpu):
         return Mock(handle=current[0], wait_stream=lambda other: waits.append((current[0], other.handle, wire.sent[:])))
 
+    @contextmanager
+    def on_stream(stream):
+        before, current[0] = current[0], stream.handle
+        yield
+        current[0] = before
+
+    def copy(views, gradients, copy=torch._foreach_copy_):
+        copies.extend((current[0], gradient[0].item()) for gradient in gradients)
+        copy(views, gradients)
+
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
     monkeypatch.setattr(buckets, "_current_handle", lambda _gpu: current[0])
     monkeypatch.setattr(torch.cuda, "current_stream", made := Mock(side_effect=current_stream))
     for parameter, handle in zip(model, handles, strict=True):
         parameter.register_hook(lambda _, handle=handle: current.__setitem__(0, handle))
     step(reducer, wire, lambda: model[0].sum() + model[1].sum())
     reducer._buckets[0]._gpu = 0
-    assert step(reducer, wire, lambda: model[0].sum() + model[1].sum())
+    monkeypatch.setattr(torch, "_foreach_copy_", copy)
+    assert step(reducer, wire, lambda: model[0].sum() * handles[0] + model[1].sum() * handles[1])
+    assert sorted(copies) == [(handle, handle) for handle in handles]  # each on the stream that made it
     assert waits == [(current[0], other, []) for other in set(handles) - set(current)]
     assert len(set(handles)) > 1 or made.call_count == 1  # for the bucket, and not for each gradient

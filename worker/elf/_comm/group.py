@@ -249,7 +249,7 @@ class Group:
             return
         with self._guard():
             assert self._backend
-            for work in works:
+            for work in works[-1:] if self._backend.runs_in_order else works:
                 while not self._backend.poll(work):
                     self._check()
                     self._channel.probe()

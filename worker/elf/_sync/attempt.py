@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -64,7 +63,6 @@ class Attempt:
         self._gradient_report: list[Any] = []
         self._statistics: torch.Tensor | None = None
         self._works: list[Any] = []
-        self._began = time.monotonic()
         context.begin(group, idle=not workload.part_sizes, some_idle=workload.total_parts < group.size)
 
     # This member's parts
@@ -86,7 +84,7 @@ class Attempt:
         part_weight = part.weigh(weight, samples)
         sample_weight = self._agree_on_sample_weight(part_weight / samples)
         if part_weight:
-            part.add_loss(loss)
+            part.add_loss(loss, fetch=self._group.size > 1)
             scale, scaler = part_weight / (sample_weight * self._workload.batch_size), self._context.scaler
             loss = loss if scale == 1 else loss * scale
             last_part = len(self._parts) == len(sizes)
@@ -123,12 +121,12 @@ class Attempt:
         """Sets off what is left to send. The device may still be computing."""
         self._agree_on_sample_weight(0.0)
         self._group.inject_fault("allreduce")
-        if self._group.size == 1 or self._ordered:
-            return
-        self._gradient_report = self._context.reducer.start_reduce()
-        if self._context.statistics.layers:
-            self._statistics = self._own_statistics()
-            self._works = [self._group.start_allreduce(self._statistics)]
+        if self._group.size > 1 and not self._ordered:
+            self._gradient_report = self._context.reducer.start_reduce()
+            if self._context.statistics.layers:
+                self._statistics = self._own_statistics()
+                self._works = [self._group.start_allreduce(self._statistics)]
+        self._context.timer.stop()
 
     def _own_statistics(self) -> torch.Tensor:
         statistics, (batch_size, sizes, first, total) = self._context.statistics, self._workload
@@ -142,10 +140,10 @@ class Attempt:
         """When this returns, this member holds all of the step's results, and may vote."""
         group, context, of_rank_0 = self._group, self._context, None
         parts: list[Any] = self._parts if group.size == 1 else [part.plain() for part in self._parts]
-        seconds = time.monotonic() - self._began  # with several members, only now has the device finished
-        reports = self._exchange_reports(parts, learning_rates, wants_hyperparameters)
+        reports = self._exchange_reports(parts, learning_rates, wants_hyperparameters)  # during the backward pass
         working = [rank for rank, report in enumerate(reports) if report.parts]
         changed = sorted({index for report in reports for index in report.changed_buffers})
+        seconds = context.timer.wait()  # outside the group's waits, so that a hung GPU is blamed on its own member
         if group.size > 1:
             group.wait(self._works)
         gradients, statistics = self._sum_gradients(reports)

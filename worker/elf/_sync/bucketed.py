@@ -7,6 +7,7 @@ a sparse gradient, one of a parameter that was frozen at the start, or one that 
 """
 
 import functools
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,8 @@ from elf._comm.reductions import allreduce
 from elf._sync.buckets import GradBucket, make_buckets
 from elf._sync.reducer import Gradients, accumulate
 from elf_proto._errors import CollectiveError, UsageError
+
+_FILLING = 3  # buckets whose gradients may be waiting to be copied in, which takes their size in memory
 
 
 class BucketedReducer:
@@ -44,8 +47,9 @@ class BucketedReducer:
         self._group: Group | None = None
         self._bucketed: set[int] = set()
         self._buckets: list[GradBucket] = []
-        self._slots: dict[int, tuple[int, torch.Tensor]] = {}  # a parameter's bucket, and its place there
-        self._references: dict[int, tuple[int, ...]] = {}  # each bucket's, while only this object holds it
+        self._numbers: dict[int, int] = {}  # of each parameter's bucket
+        self._small: list[int] = []  # the buckets that go through the control channel, in a tenth of gloo's time
+        self._references: list[tuple[int, ...]] = []  # each bucket's, while only this object holds it
         self._works: list[Any] = []
         self._open = False  # from the start of an attempt until it is committed or dropped
         self._in_backward = False
@@ -54,9 +58,11 @@ class BucketedReducer:
 
     def _reset(self) -> None:
         self._loose: Gradients = {}
-        self._filled: set[int] = set()
+        self._filling: deque[GradBucket] = deque()
         self._arrived = [0] * len(self._parameters)
-        self._awaited = [sum(self._expected[index] for index in bucket.indices) for bucket in self._buckets]
+        self._awaited = [sum(map(self._expected.__getitem__, bucket.indices)) for bucket in self._buckets]
+        for bucket in self._buckets:
+            bucket.clear()
         self._sent = 0
         self._last_part = False
 
@@ -76,22 +82,20 @@ class BucketedReducer:
             self._lay_out(set() if self._keep_local or group.size == 1 else self._at_start)
         for number, bucket in enumerate(self._buckets):
             if bucket.references() != self._references[number]:  # the user has kept or rebound a `.grad`
-                self._install(number, GradBucket(self._parameters, bucket.indices, self._wire_dtype))
+                self._buckets[number] = GradBucket(self._parameters, bucket.indices, self._wire_dtype)
+                self._references[number] = self._buckets[number].references()
         self._reset()
         self._open = True
-
-    def _install(self, number: int, bucket: GradBucket) -> None:
-        self._buckets[number] = bucket
-        self._slots |= {i: (number, view) for i, view in zip(bucket.indices, bucket.views, strict=True)}
-        self._references[number] = bucket.references()
 
     def _lay_out(self, indices: set[int]) -> None:
         # A collective that was abandoned may still write to its bucket.
         if indices != self._bucketed or self._works:
-            self._bucketed, self._buckets, self._slots, self._works = indices, [], {}, []  # free before allocating
+            self._bucketed, self._buckets, self._works = indices, [], []  # free before allocating
             self._buckets = make_buckets(self._parameters, indices, self._wire_dtype)
-            for number, bucket in enumerate(self._buckets):
-                self._install(number, bucket)
+            self._references = [bucket.references() for bucket in self._buckets]
+        self._numbers = {index: number for number, bucket in enumerate(self._buckets) for index in bucket.indices}
+        size = self._group.size if self._group else 1
+        self._small = [number for number, each in enumerate(self._buckets) if fits_control_channel(each.flat, size)]
         for index in [index for index in self._unhooked if self._parameters[index].requires_grad]:
             hook = functools.partial(self._on_gradient, index)
             self._hooks[index] = self._parameters[index].register_post_accumulate_grad_hook(hook)
@@ -104,6 +108,8 @@ class BucketedReducer:
             for index in self._unhooked:
                 if self._parameters[index].grad is not None:
                     self._on_gradient(index, self._parameters[index])
+            while self._filling:  # now, since a CUDA graph makes its next gradients in the same memory
+                self._filling.popleft().flush()
         finally:
             self._in_backward = False
 
@@ -115,22 +121,28 @@ class BucketedReducer:
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        number, view = self._slots.get(index, (-1, gradient))
+        number = self._numbers.get(index, -1)
         if number < self._sent or gradient.is_sparse:
             self._loose[index] = accumulate(self._loose[index], gradient) if index in self._loose else gradient
         else:
-            (view.add_ if index in self._filled else view.copy_)(gradient)
-            self._filled.add(index)
-            self._buckets[number].note_write()
+            if (bucket := self._buckets[number]) not in self._filling:
+                self._begin_filling(bucket)
+            bucket.add(index, gradient)
         if self._last_part and number >= 0:
-            self._count(index, number)
+            self._arrived[index] += 1
+            if self._arrived[index] > self._expected[index]:
+                self._expected[index] += 1
+            else:
+                self._awaited[number] -= 1
+                if not self._awaited[number]:
+                    self._send_ready()
 
-    def _count(self, index: int, number: int) -> None:
-        self._arrived[index] += 1
-        if self._arrived[index] > self._expected[index]:
-            self._expected[index] += 1
-            return
-        self._awaited[number] -= 1
+    def _begin_filling(self, bucket: GradBucket) -> None:
+        if len(self._filling) == _FILLING:
+            self._filling.popleft().flush()
+        self._filling.append(bucket)
+
+    def _send_ready(self) -> None:
         with suppress(CollectiveError):  # the attempt is lost, which shows once the user's code has returned
             while self._sent < len(self._buckets) and not self._awaited[self._sent]:
                 self._send_next()
@@ -138,31 +150,23 @@ class BucketedReducer:
     def _send_next(self) -> None:
         assert self._group
         bucket = self._buckets[self._sent]
-        bucket.await_writes()
-        for index, view in zip(bucket.indices, bucket.views, strict=True):
-            if index not in self._filled:
-                view.zero_()
-        if not self._is_small(bucket):
+        bucket.complete()
+        if self._sent not in self._small:
             self._works.append(self._group.start_allreduce(bucket.pack()))
         self._sent += 1
-
-    def _is_small(self, bucket: GradBucket) -> bool:
-        """Such a one waits until the end, and goes through the control channel in a tenth of gloo's time."""
-        assert self._group
-        return fits_control_channel(bucket.flat, self._group.size)
 
     def start_reduce(self) -> list[Any]:
         while self._sent < len(self._buckets):
             self._send_next()
-        unfilled = [] if len(self._filled) == len(self._bucketed) else list(self._bucketed - self._filled)
+        unfilled = [index for bucket in self._buckets for index in bucket.unfilled]
         loose = [[index, g.sparse_dim() if g.is_sparse else 0] for index, g in self._loose.items()]
         return [unfilled, loose, self._buckets[0].flat.numpy().data.hex()] if self._fits_report() else [unfilled, loose]
 
     def _fits_report(self) -> bool:
         """All of a tiny model's gradients go with the report, which saves an exchange."""
         assert self._group
-        only = self._buckets[0] if len(self._buckets) == 1 and self._group.version > 1 else None
-        return only is not None and only.flat.dtype in (torch.float32, torch.float64) and self._is_small(only)
+        only_small = len(self._buckets) == len(self._small) == 1 and self._group.version > 1
+        return only_small and self._buckets[0].flat.dtype in (torch.float32, torch.float64)
 
     def _sum_small(self, group: Group, copies: Sequence[Sequence[str]]) -> None:
         """`copies` has the bucket from each member's report, if it went with that."""
@@ -172,8 +176,8 @@ class BucketedReducer:
             with np.errstate(all="ignore"):
                 np.add.reduce(rows.reshape(group.size, *own.shape), out=own)
             return
-        for bucket in filter(self._is_small, self._buckets):
-            allreduce(group, bucket.flat, "sum")
+        for number in self._small:
+            allreduce(group, self._buckets[number].flat, "sum")
 
     def finish_reduce(self, reports: Sequence[Sequence[Any]]) -> Gradients:
         group = self._group
@@ -183,11 +187,13 @@ class BucketedReducer:
         self._sum_small(group, [report[2:] for report in reports])
         group.wait(self._works)
         self._works = []
-        for bucket in self._buckets if self._wire_dtype else ():
-            if not self._is_small(bucket):
+        sums: Gradients = {}
+        for number, bucket in enumerate(self._buckets):
+            if self._wire_dtype and number not in self._small:
                 bucket.unpack()
-        unused = set(reports[0][0]).intersection(*(report[0] for report in reports[1:]))
-        sums = {index: view for index, (_, view) in self._slots.items() if index not in unused}
+            sums |= bucket.views
+        for index in set(reports[0][0]).intersection(*(report[0] for report in reports[1:])):
+            del sums[index]  # it had a gradient on no member
         sparse_dims: dict[int, int] = {}  # 0 if it is dense on any member
         for _, loose, *_ in reports:
             for index, dims in loose:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -9,9 +10,12 @@ _ALIGNMENT_BYTES = 16  # what fused optimizers' vector loads want
 # On a GPU the first bucket is small, so that communication starts early. On the CPU the two compete for cores.
 _FIRST_BYTES = 1 << 20
 _LATER_BYTES = 25 << 20
+_NO_STREAM = -1
 
 
 class GradBucket:
+    """Gradients are copied in several at a time, since launching a kernel for each takes longer than running it."""
+
     def __init__(self, parameters: Sequence[torch.Tensor], indices: list[int], wire_dtype: torch.dtype | None) -> None:
         self.indices = indices
         like = parameters[indices[0]]
@@ -20,13 +24,54 @@ class GradBucket:
         self.flat = torch.view_as_real(flat) if flat.is_complex() else flat
         narrower = wire_dtype is not None and self.flat.element_size() > wire_dtype.itemsize
         self.wire = torch.empty_like(self.flat, dtype=wire_dtype) if narrower else self.flat  # what is sent
-        self.views = [
-            # In the parameter's own memory format, as autograd and the optimizers expect.
-            piece.as_strided(parameters[index].shape, torch.empty_like(parameters[index], device="meta").stride())
+        self.views = {
+            index: _shaped_like(parameters[index], piece)
             for index, piece in zip(indices, flat.split(sizes), strict=True)
-        ]
+        }
+        self.unfilled = set(indices)
+        self._pending: dict[int, torch.Tensor] = {}
         self._gpu = flat.device.index if flat.is_cuda else None
-        self._writers: dict[int, torch.cuda.Stream] = {}  # by handle
+        self._streams: dict[int, torch.cuda.Stream] = {}  # by handle: all that have made a gradient for it
+        self._handle = _NO_STREAM  # of the one that made those pending
+
+    def clear(self) -> None:
+        """For a new attempt. The memory is left as it is."""
+        self.unfilled, self._pending = set(self.indices), {}
+
+    def add(self, index: int, gradient: torch.Tensor) -> None:
+        """Autograd hands each gradient over on the CUDA stream that its parameter was used on."""
+        if self._gpu is not None and (handle := _current_handle(self._gpu)) != self._handle:
+            self.flush()
+            self._handle, self._streams[handle] = handle, torch.cuda.current_stream(self._gpu)
+        elif index in self._pending:
+            self.flush()
+        self._pending[index] = gradient
+        if len(self._pending) == len(self.indices):
+            self.flush()
+
+    def flush(self) -> None:
+        if not (pending := self._pending):
+            return
+        self._pending, views = {}, self.views
+        first = {index: pending.pop(index) for index in self.unfilled.intersection(pending)}
+        self.unfilled.difference_update(first)
+        elsewhere = self._gpu is not None and self._handle != _current_handle(self._gpu)
+        with torch.cuda.stream(self._streams[self._handle]) if elsewhere else nullcontext():
+            if first:
+                torch._foreach_copy_([views[index] for index in first], list(first.values()))
+            if pending:
+                torch._foreach_add_([views[index] for index in pending], list(pending.values()))
+
+    def complete(self) -> None:
+        """Leaves the sum so far in `flat`, as the current stream sees it: a collective waits for no other."""
+        self.flush()
+        if self._gpu is not None:
+            current = _current_handle(self._gpu)
+            for handle in self._streams.keys() - {current}:
+                torch.cuda.current_stream(self._gpu).wait_stream(self._streams.pop(handle))
+            self._handle = current if current in self._streams else _NO_STREAM
+        if self.unfilled:
+            torch._foreach_zero_([self.views[index] for index in self.unfilled])
 
     def pack(self) -> torch.Tensor:
         return self.flat if self.wire is self.flat else self.wire.copy_(self.flat)
@@ -38,19 +83,8 @@ class GradBucket:
     def references(self) -> tuple[int, ...]:
         """These change while someone else holds a view or its memory, or has assigned to a view's `data`."""
         users = torch._C._storage_Use_Count(self.flat.untyped_storage()._cdata)  # noqa: SLF001
-        return users, sum(map(sys.getrefcount, self.views)), sum(map(torch.Tensor.data_ptr, self.views))
-
-    def note_write(self) -> None:
-        """Autograd hands each gradient over on the CUDA stream that its parameter was used on."""
-        if self._gpu is not None and (handle := _current_handle(self._gpu)) not in self._writers:
-            self._writers[handle] = torch.cuda.current_stream(self._gpu)
-
-    def await_writes(self) -> None:
-        """Puts the current stream, which is the only one that a collective waits for, behind all that have written."""
-        if self._gpu is not None:
-            self._writers.pop(_current_handle(self._gpu), None)
-            while self._writers:
-                torch.cuda.current_stream(self._gpu).wait_stream(self._writers.popitem()[1])
+        views = self.views.values()
+        return users, sum(map(sys.getrefcount, views)), sum(map(torch.Tensor.data_ptr, views))
 
 
 def make_buckets(
@@ -78,6 +112,11 @@ def make_buckets(
 def _current_handle(gpu: int) -> int:
     """This runs for every gradient, and `torch.cuda.current_stream` takes microseconds to make its object."""
     return torch._C._cuda_getCurrentRawStream(gpu)  # noqa: SLF001
+
+
+def _shaped_like(parameter: torch.Tensor, piece: torch.Tensor) -> torch.Tensor:
+    """In its memory format too, as autograd and the optimizers expect."""
+    return piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
 
 
 def _padded(parameter: torch.Tensor) -> int:

@@ -14,6 +14,7 @@ from elf._sync.metrics import StepMetrics
 from elf._sync.parameter_writes import ParameterWrites
 from elf._sync.reducer import Gradients, Reducer
 from elf._sync.split_check import SplitCheck
+from elf._sync.timer import ComputeTimer
 
 
 class StepResult(NamedTuple):
@@ -65,6 +66,7 @@ class StepContext:
         """A member is idle if the batch has no part for it."""
         if group is not self._surveyed_for:
             self._survey(group)
+        self.timer.start()
         self.statistics.snapshot()
         self.buffers.snapshot()
         self.writes.snapshot(some_idle=some_idle)
@@ -76,6 +78,7 @@ class StepContext:
     def _survey(self, group: Group) -> None:
         """Anew in each generation, so that a joiner, which has only the model as it is now, finds the same."""
         model, warnings, self._surveyed_for = self._model, self._warnings, group
+        self.timer = ComputeTimer(group.device if group.size > 1 else None)
         self.statistics = BatchNormStats(model, group.version)
         self.buffers = OtherBuffers(model, self.statistics, group.version)
         self.writes = ParameterWrites(self.parameters, self._names, warnings)

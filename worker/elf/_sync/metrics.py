@@ -19,6 +19,7 @@ class PartMetrics:
     def __init__(self) -> None:
         self.weight: float | None = None
         self._losses: list[torch.Tensor] = []
+        self._copies: list[torch.cuda.Event] = []  # of those to the host
         self._sums: dict[str, Any] = {}
 
     @property
@@ -40,8 +41,14 @@ class PartMetrics:
             self.weight = float(samples)
         return self.weight
 
-    def add_loss(self, loss: torch.Tensor) -> None:
-        self._losses.append(loss.detach())
+    def add_loss(self, loss: torch.Tensor, *, fetch: bool) -> None:
+        """With `fetch` it is copied ahead of the backward pass, so that reading it does not wait for that."""
+        loss = loss.detach()
+        if fetch and loss.is_cuda:
+            stream = torch.cuda.current_stream(loss.device)
+            loss = loss.to("cpu", non_blocking=True)
+            self._copies.append(stream.record_event())
+        self._losses.append(loss)
 
     def add(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor) and not value.is_complex():
@@ -58,7 +65,9 @@ class PartMetrics:
         return {name: self._sums.pop(name) for name in names}
 
     def plain(self) -> list[Any]:
-        """As JSON can carry it. This waits for the device."""
+        """As JSON can carry it. This waits for the device to have computed it."""
+        for copy in self._copies:
+            copy.synchronize()
         sums = {name: v.tolist() if isinstance(v, torch.Tensor) else v for name, v in self._sums.items()}
         return [self.weight or 0.0, sum(loss.item() for loss in self._losses), sums]
 

@@ -19,7 +19,7 @@ _UNUSED_TAG = 1
 
 
 class Gloo:
-    abort_spoils_data = False
+    runs_in_order = abort_spoils_data = False
     abort_seconds = math.inf  # nothing depends on it
 
     def __init__(self, store: Store, rank: int, size: int, host: str, step_timeout: float) -> None:

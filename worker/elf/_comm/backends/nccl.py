@@ -32,6 +32,7 @@ class Nccl:
 
     # Deadlines are elf's to keep. NCCL's own would end the process, or fail a step that is only slow.
     timeout = timedelta(days=20)
+    runs_in_order = True  # on one stream, and an error is the whole communicator's
     abort_spoils_data = True
     abort_seconds = 60.0  # after which its kernels are taken to be stuck on the GPU
 
