@@ -1,6 +1,7 @@
 """A real controller process under one large job, whose workers are simulated on real gRPC streams."""
 
 import asyncio
+import gc
 import os
 import random
 import resource
@@ -9,7 +10,6 @@ import statistics
 import sys
 import time
 import uuid
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +20,7 @@ import psutil
 from benchmarks.arena import DEADLINE, Arena, TrialFailed
 from benchmarks.rendezvous import Rendezvous
 from benchmarks.report import Options, Report, judged
+from elf._client.relay import KeyRelay
 from elf._protocol.member import Member, Position
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import _OPTIONS, prepare_grpc
@@ -33,7 +34,7 @@ _DESCRIPTION = {f"the parameter layers.{number}.weight": "float32[1024, 1024]" f
 
 
 class Recovery(NamedTuple):
-    """Seconds from a lost stream, or the CPU's seconds in that time, and the store's calls over all workers."""
+    """Seconds from a lost stream, or the CPU's seconds in that time, and all workers' calls beside their streams."""
 
     verdict: float
     rendezvous: float
@@ -74,7 +75,7 @@ def _show(name: str, results: Results, size: int, report: Report) -> None:
     report.row(f"{name}: lost stream to end of rendezvous", "elf", totals, "ms", ratio=each, target=target)
     report.row(f"{name}: its CPU time in that", "elf", controller_cpu, "ms")
     report.row(f"{name}: the workers' CPU time in that", "elf", workers_cpu, "ms")
-    report.row(f"{name}: calls to the store in that", "elf", calls, "")
+    report.row(f"{name}: calls beside the streams in that", "elf", calls, "")
     report.row(f"{name}: memory", "elf", [results.memory], "MiB", ratio=growth)
 
 
@@ -87,6 +88,7 @@ def _serve(pipe: Connection, address: str, state: Path) -> None:
 
 def _simulate(pipe: Connection, address: str, pid: int, size: int, seconds: float, trials: int) -> None:
     prepare_grpc()
+    gc.disable()  # each collection would stop all workers, to search the heaps of all
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     asyncio.run(_measure(pipe, address, psutil.Process(pid), size, seconds, trials))
@@ -122,7 +124,7 @@ async def _measure(
     for _ in range(trials):
         victim = workers.pop(random.randrange(len(workers)))
         used, own, calls, began = cpu(), time.process_time(), rendezvous.calls, time.monotonic()
-        await victim.channel.close()
+        await victim.die()
         await _all_have_met(workers, after=began)
         costs = cpu() - used, time.process_time() - own, rendezvous.calls - calls
         verdict, met = max(worker.verdict_time for worker in workers), max(worker.met_time for worker in workers)
@@ -164,11 +166,12 @@ class SimulatedWorker:
         self.member, self.verdict_time, self.met_time = Member(), 0.0, 0.0
         self.member.request_rank()
         self.answered = asyncio.Event()
-        self.channel = grpc.aio.insecure_channel(address, _OPTIONS)
-        self._stub, self._rendezvous = ControllerStub(self.channel), rendezvous
+        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        self._stub, self._rendezvous = ControllerStub(self._channel), rendezvous
         self._call = self._stub.Attend(wait_for_ready=True)
         self._meeting: asyncio.Task[None] | None = None
         self._heartbeat_seconds, self._nudge = 0.1, asyncio.Event()
+        self._relay = KeyRelay(self._nudge.set)
         name = uuid.uuid4().hex
         hello = pb.Hello(job=_JOB, worker=name, name=name, host=name, description=_DESCRIPTION, initial_workers=size)
         self._tasks = [asyncio.create_task(self._report(hello)), asyncio.create_task(self._listen())]
@@ -179,6 +182,11 @@ class SimulatedWorker:
                 raise TrialFailed(f"a worker's stream ended: {self.member.dismissal or task.exception()}")
         if self._meeting and self._meeting.done():
             self._meeting.result()
+
+    async def die(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self._channel.close()
 
     def can_train(self, generation: int) -> bool:
         return self.member.runs(generation) and self.met_time > self.verdict_time
@@ -191,28 +199,31 @@ class SimulatedWorker:
         member.on_ballot(member.assignment.generation, [0])
 
     async def _report(self, hello: pb.Hello | None) -> None:
-        # Real workers' heartbeats drift apart. In one process they would come in bursts, which are cheaper to serve.
-        phase = 1.0
+        loop, phase = asyncio.get_running_loop(), 1.0
         while True:
             telemetry = pb.Telemetry(samples=self.member.position.shard, loss=1.0, step_seconds=_STEP_SECONDS)
-            await self._call.write(pb.Report(hello=hello, status=self.member.status(), telemetry=telemetry))
+            report = pb.Report(hello=hello, status=self.member.status(), telemetry=telemetry)
+            self._relay.fill(report)
+            await self._call.write(report)
             hello = None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._heartbeat_seconds * phase):
-                    await self._nudge.wait()
-            phase = random.random() if self._nudge.is_set() else 1.0
+            heartbeat = loop.call_later(self._heartbeat_seconds * phase, self._nudge.set)
+            await self._nudge.wait()
             self._nudge.clear()
+            heartbeat.cancel()
+            # As they train, real workers' heartbeats drift apart. Bursts would be cheaper to serve.
+            phase = random.random() if self.member.settled and not report.status.settled else 1.0
 
     async def _meet(self) -> None:
         member = self.member
         where = pb.Rendezvous(job=_JOB, incarnation=member.incarnation, generation=member.assignment.generation)
-        await self._rendezvous.attend(self._stub, where, member.assignment)
+        await self._rendezvous.attend(self._stub, self._relay, where, member.assignment)
         self.met_time = time.monotonic()
 
     async def _listen(self) -> None:
         member = self.member
         async for orders in self._call:
             verdict = member.verdict
+            self._relay.on_orders(orders)
             member.on_orders(orders)
             self.answered.set()
             if member.verdict is not verdict:

@@ -6,7 +6,7 @@ each worker's run in a greenlet. Workers listen, but dial no peer and build no b
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 
 from benchmarks.arena import DEADLINE
+from elf._client.relay import KeyRelay
 from elf._client.rendezvous import RendezvousStore
 from elf._comm.control_channel import ControlChannel
 from elf_proto import elf_pb2 as pb
@@ -24,16 +25,16 @@ _NCCL_ID = bytes(128)
 
 
 class Rendezvous:
-    """All workers share one, which counts their calls."""
+    """All workers share one, which counts their calls beside the streams."""
 
     def __init__(self) -> None:
         self.calls = 0
         self._barriers: dict[int, asyncio.Barrier] = {}
 
-    async def attend(self, stub: ControllerStub, where: pb.Rendezvous, seat: pb.Seat) -> None:
+    async def attend(self, stub: ControllerStub, relay: KeyRelay, where: pb.Rendezvous, seat: pb.Seat) -> None:
         """Follows `Group._build`."""
         blocking = SimpleNamespace(PutKey=self._blocking(stub.PutKey), GetKeys=self._blocking(stub.GetKeys))
-        store = RendezvousStore(SimpleNamespace(stub=blocking, metadata=()), where, DEADLINE)
+        store = RendezvousStore(SimpleNamespace(stub=blocking, metadata=()), _BlockingRelay(relay), where, DEADLINE)
         with closing(ControlChannel(seat.rank, seat.size, check=lambda: None)) as channel:
             await _run(channel.find_peers, store, "127.0.0.1")
             # In the place of the barrier on the control channel.
@@ -43,13 +44,28 @@ class Rendezvous:
     def _blocking(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(request: Any, **options: Any) -> Any:
             self.calls += 1
-            return getcurrent().parent.switch(method(request, **options))
+            return _block_on(method(request, **options))
 
         return call
 
 
+class _BlockingRelay:
+    def __init__(self, relay: KeyRelay) -> None:
+        self.put, self._query = relay.put, relay.query
+
+    def query(self, *arguments: Any) -> SimpleNamespace:
+        # `asyncio.wrap_future` would add a system call, for an answer from another thread.
+        answer = asyncio.get_running_loop().create_future()
+        self._query(*arguments).add_done_callback(lambda done: answer.set_result(done.result()))
+        return SimpleNamespace(result=lambda timeout: _block_on(answer))
+
+
+def _block_on(call: Awaitable[Any]) -> Any:
+    return getcurrent().parent.switch(call)
+
+
 async def _run(function: Callable[..., Any], *arguments: Any) -> None:
-    """Awaits each call that `function` blocks on."""
+    """Awaits whatever `function` gives to `_block_on`."""
     runner = greenlet(function)
     call = runner.switch(*arguments)
     while not runner.dead:

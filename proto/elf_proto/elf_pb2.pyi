@@ -28,6 +28,8 @@ class Report(google.protobuf.message.Message):
     HELLO_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     TELEMETRY_FIELD_NUMBER: builtins.int
+    PUTS_FIELD_NUMBER: builtins.int
+    QUERIES_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello:
         """On a stream's first message, and only there."""
@@ -36,15 +38,25 @@ class Report(google.protobuf.message.Message):
     def status(self) -> global___Status: ...
     @property
     def telemetry(self) -> global___Telemetry: ...
+    @property
+    def puts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PutKeyRequest]:
+        """Rendezvous, once Orders.relays_keys has allowed it: a message costs the controller far less than a call.
+        Of each list 128 count. A put gets no answer; one that does not fit fails the generation's every later call.
+        """
+
+    @property
+    def queries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyQuery]: ...
     def __init__(
         self,
         *,
         hello: global___Hello | None = ...,
         status: global___Status | None = ...,
         telemetry: global___Telemetry | None = ...,
+        puts: collections.abc.Iterable[global___PutKeyRequest] | None = ...,
+        queries: collections.abc.Iterable[global___KeyQuery] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hello", b"hello", "status", b"status", "telemetry", b"telemetry"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hello", b"hello", "status", b"status", "telemetry", b"telemetry"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hello", b"hello", "puts", b"puts", "queries", b"queries", "status", b"status", "telemetry", b"telemetry"]) -> None: ...
 
 global___Report = Report
 
@@ -471,6 +483,8 @@ class Orders(google.protobuf.message.Message):
     DISBAND_FIELD_NUMBER: builtins.int
     DISMISSAL_FIELD_NUMBER: builtins.int
     ALERTS_HEARD_FIELD_NUMBER: builtins.int
+    RELAYS_KEYS_FIELD_NUMBER: builtins.int
+    ANSWERS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Tells this job from an earlier one of the same name."""
     lease_seconds: builtins.float
@@ -482,6 +496,8 @@ class Orders(google.protobuf.message.Message):
     """Every member is leaving and no one is there to take over: save the state and go."""
     alerts_heard: builtins.int
     """The number of the worker's newest alert that is stored."""
+    relays_keys: builtins.bool
+    """Whether this stream takes Report.puts and Report.queries. That of an earlier release does not."""
     @property
     def verdict(self) -> global___Verdict:
         """The last verdict, for those who are in its generation."""
@@ -498,6 +514,8 @@ class Orders(google.protobuf.message.Message):
     def dismissal(self) -> global___Dismissal:
         """The last word to this identity."""
 
+    @property
+    def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyAnswer]: ...
     def __init__(
         self,
         *,
@@ -511,9 +529,11 @@ class Orders(google.protobuf.message.Message):
         disband: builtins.bool = ...,
         dismissal: global___Dismissal | None = ...,
         alerts_heard: builtins.int = ...,
+        relays_keys: builtins.bool = ...,
+        answers: collections.abc.Iterable[global___KeyAnswer] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["dismissal", b"dismissal", "go", b"go", "proposal", b"proposal", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "lease_seconds", b"lease_seconds", "leave", b"leave", "proposal", b"proposal", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "answers", b"answers", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "lease_seconds", b"lease_seconds", "leave", b"leave", "proposal", b"proposal", "relays_keys", b"relays_keys", "verdict", b"verdict"]) -> None: ...
 
 global___Orders = Orders
 
@@ -754,6 +774,58 @@ class GetKeysResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
 
 global___GetKeysResponse = GetKeysResponse
+
+@typing.final
+class KeyQuery(google.protobuf.message.Message):
+    """Asks for these keys alone. It is ignored while 128 others on its stream await their answers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    @property
+    def rendezvous(self) -> global___Rendezvous: ...
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """128 at most, of 253 characters at most."""
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        rendezvous: global___Rendezvous | None = ...,
+        keys: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["rendezvous", b"rendezvous"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["keys", b"keys", "number", b"number", "rendezvous", b"rendezvous"]) -> None: ...
+
+global___KeyQuery = KeyQuery
+
+@typing.final
+class KeyAnswer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    ENTRIES_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Its query's."""
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Entry]:
+        """All that were asked for, once they are there. None if the generation is over, or they exceed a limit or 64 KiB:
+        GetKeys then gives them, or the reason.
+        """
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        entries: collections.abc.Iterable[global___Entry] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "number", b"number"]) -> None: ...
+
+global___KeyAnswer = KeyAnswer
 
 @typing.final
 class ListJobsRequest(google.protobuf.message.Message):

@@ -56,7 +56,8 @@ class ControllerServicer(object):
 
     def Attend(self, request_iterator, context):
         """A worker's one stream. Each Report and each Orders is complete in itself and replaces the one before,
-        so after a lost connection both sides only have to say where they stand.
+        so after a lost connection both sides only have to say where they stand. Only rendezvous keys are sent once:
+        the builds that need them end with the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -24,7 +24,8 @@ class ControllerStub:
         elf_proto.elf_pb2.Orders,
     ]
     """A worker's one stream. Each Report and each Orders is complete in itself and replaces the one before,
-    so after a lost connection both sides only have to say where they stand.
+    so after a lost connection both sides only have to say where they stand. Only rendezvous keys are sent once:
+    the builds that need them end with the stream.
     """
 
     PutKey: grpc.UnaryUnaryMultiCallable[
@@ -66,7 +67,8 @@ class ControllerAsyncStub:
         elf_proto.elf_pb2.Orders,
     ]
     """A worker's one stream. Each Report and each Orders is complete in itself and replaces the one before,
-    so after a lost connection both sides only have to say where they stand.
+    so after a lost connection both sides only have to say where they stand. Only rendezvous keys are sent once:
+    the builds that need them end with the stream.
     """
 
     PutKey: grpc.aio.UnaryUnaryMultiCallable[
@@ -110,7 +112,8 @@ class ControllerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[elf_proto.elf_pb2.Orders], collections.abc.AsyncIterator[elf_proto.elf_pb2.Orders]]:
         """A worker's one stream. Each Report and each Orders is complete in itself and replaces the one before,
-        so after a lost connection both sides only have to say where they stand.
+        so after a lost connection both sides only have to say where they stand. Only rendezvous keys are sent once:
+        the builds that need them end with the stream.
         """
 
     @abc.abstractmethod

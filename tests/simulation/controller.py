@@ -19,7 +19,7 @@ class Controller:
         self._run, self._world = run, run.world
         self._streams = {}
         self._keys = defaultdict(list)  # by generation
-        self._key_waits = []
+        self._key_waits, self._queries = [], []
         self._incarnations = 0
         self._flush_due = False
         self.start()
@@ -32,6 +32,7 @@ class Controller:
         else:
             record = JobRecord.from_json(self.stored)
         self.job = Job(record, LEASE, self._world.now)
+        self._relays_keys = self._world.chance(0.8)  # the first release does not
         self._run.referee.controller_started(record, fresh=self.stored is None)
 
     def crash(self):
@@ -90,31 +91,55 @@ class Controller:
     # Rendezvous
 
     def put_key(self, call, request):
-        if self._is_open(call, request.rendezvous):
+        if self._accepts(call, request.rendezvous):
             self._keys[request.rendezvous.generation].append(request.entry)
             call.answer(pb.PutKeyResponse())
             self._answer_key_waits()
 
     def get_keys(self, call, request):
-        if self._is_open(call, request.rendezvous):
+        if self._accepts(call, request.rendezvous):
             entries = self._keys[request.rendezvous.generation]
             if any(entry.key == request.wait_for for entry in entries):
                 call.answer(pb.GetKeysResponse(entries=entries[request.skip :]))
             else:
                 self._key_waits.append((call, request))
 
+    def on_keys(self, stream, report):
+        if self._streams.get(stream.hello.worker) is stream:
+            for put in report.puts:
+                if self._is_open(put.rendezvous):
+                    self._keys[put.rendezvous.generation].append(put.entry)
+            self._queries += [(stream, query) for query in report.queries]
+            self._answer_key_waits()
+
+    def _query(self, stream, query):
+        entries = [entry for entry in self._keys[query.rendezvous.generation] if entry.key in query.keys]
+        is_open = self._is_open(query.rendezvous)
+        if is_open and {entry.key for entry in entries} != set(query.keys):
+            self._queries.append((stream, query))
+        elif self._streams.get(stream.hello.worker) is stream:
+            orders = pb.Orders(answers=[pb.KeyAnswer(number=query.number, entries=entries if is_open else [])])
+            orders.MergeFrom(stream.orders)
+            stream.answer(orders)
+
     def _answer_key_waits(self):
-        waits, self._key_waits = self._key_waits, []
+        waits, queries, self._key_waits, self._queries = self._key_waits, self._queries, [], []
         for call, request in waits:
             self.get_keys(call, request)
+        for stream, query in queries:
+            self._query(stream, query)
 
-    def _is_open(self, call, rendezvous):
-        """If not, the call has now failed."""
+    def _is_open(self, rendezvous):
         job = self.job
-        if job and rendezvous.incarnation == job.record.incarnation and rendezvous.generation in job.open_generations():
-            return True
-        call.fail(grpc.StatusCode.FAILED_PRECONDITION if job else grpc.StatusCode.UNAVAILABLE)
-        return False
+        return (
+            job and rendezvous.incarnation == job.record.incarnation and rendezvous.generation in job.open_generations()
+        )
+
+    def _accepts(self, call, rendezvous):
+        """If not, the call has now failed."""
+        if not (is_open := self._is_open(rendezvous)):
+            call.fail(grpc.StatusCode.FAILED_PRECONDITION if self.job else grpc.StatusCode.UNAVAILABLE)
+        return is_open
 
     # Decisions
 
@@ -148,7 +173,9 @@ class Controller:
         for worker, orders in effects.orders.items():
             if stream := self._streams.get(worker):
                 self._run.referee.sent(orders)
-                stream.answer(orders)
+                stream.orders = pb.Orders(relays_keys=self._relays_keys)
+                stream.orders.MergeFrom(orders)
+                stream.answer(stream.orders)
                 if orders.HasField("dismissal"):
                     stream.answer(None)
                     del self._streams[worker]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from greenlet import getcurrent
+
 from elf._protocol.member import Member, Position
 from elf_proto import elf_pb2 as pb
 from simulation.threads import current_process
@@ -46,6 +48,10 @@ class ObservedMember(Member):
 
     def _say(self, *words):
         self._run.world.say(self._process.name, *words)
+
+    def status(self):
+        getcurrent().reported_state = self._process.state  # the process may move on before this thread has sent it
+        return super().status()
 
     def on_orders(self, orders, *, busy=False):
         self._say("gets", orders)

@@ -3,6 +3,7 @@
 import queue
 
 import grpc
+from greenlet import getcurrent
 
 from elf_proto._address import Address
 from elf_proto._errors import ControllerError
@@ -51,7 +52,7 @@ class Call:
 class Stream(Call):
     def __init__(self, process, reports):
         super().__init__(process)
-        self.hello, self._closed = None, False
+        self.hello, self.orders, self._closed = None, None, False
         process.stream = self
         process.descriptors.append(self)
         Thread(self._send, (reports,), name="grpc").start()
@@ -63,7 +64,9 @@ class Stream(Call):
                 return
             action = controller.on_report if self.hello else controller.on_hello
             self.hello = self.hello or report.hello
-            self.carry_up(action, report.status, self.process.state)
+            self.carry_up(action, report.status, getcurrent().reported_state)
+            if report.puts or report.queries:
+                self.carry_up(controller.on_keys, report)
 
     def __iter__(self):
         try:

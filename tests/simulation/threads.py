@@ -236,8 +236,9 @@ class Future:
         self._error = error
         self.done.set()
 
-    def result(self):
-        self.done.wait()
+    def result(self, timeout=None):
+        if not self.done.wait(timeout):
+            raise TimeoutError
         if self._error:
             raise self._error
         return self._value

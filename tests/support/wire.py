@@ -46,7 +46,7 @@ def nonsense(dice, kind, **fixed):
                     part.TYPE_DOUBLE: [-1.0, 1e308, float("nan"), float("inf")],
                 }[part.type]
             )
-        if part.name in ("traits", "numbers", "alerts", "unreachable"):
+        if part.name in ("traits", "numbers", "alerts", "unreachable", "puts", "queries", "keys"):
             parts[part.name] = [parts[part.name]] * dice.randrange(3)
     return kind(**parts | fixed)
 

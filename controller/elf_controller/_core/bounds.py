@@ -15,15 +15,17 @@ def bounded(message: M) -> M:
 
     Keeping a part of a received message, rather than a copy, would keep all of it in memory.
     """
-    parts = {part.name: _bounded(value) for part, value in message.ListFields() if not isinstance(value, Mapping)}
-    return type(message)(**parts)
+    return type(message)(**{part.name: _bounded(value) for part, value in message.ListFields()})
 
 
 def _bounded(value: Any) -> Any:
-    if isinstance(value, Message):
-        return bounded(value)
+    """The commonest types come first, since this sees every field of every report."""
+    if isinstance(value, int):
+        return value if value < MAX_COUNT else MAX_COUNT
+    if isinstance(value, float):
+        return value
     if isinstance(value, str):
         return value[:MAX_REASON_CHARS]
-    if isinstance(value, int):
-        return min(value, MAX_COUNT)
-    return value if isinstance(value, float) else [_bounded(each) for each in value[:MAX_LIST_ENTRIES]]
+    if isinstance(value, Message):
+        return bounded(value)
+    return None if isinstance(value, Mapping) else [_bounded(each) for each in value[:MAX_LIST_ENTRIES]]

@@ -1,40 +1,18 @@
 """One job on the event loop: gives its state machine the time, stores its decisions, and then sends them."""
 
-import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from elf_controller._core.bounds import bounded
 from elf_controller._core.job import Job
 from elf_controller._core.record import JobRecord, Stage
+from elf_controller._server.connection import WorkerConnection
 from elf_controller._server.history import History
 from elf_controller._server.rendezvous import RendezvousStore
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
-from elf_proto._limits import MAX_NAME_CHARS
-
-
-class WorkerConnection:
-    """The orders on their way to one worker. Only the newest are kept, since each replaces the one before."""
-
-    def __init__(self, worker: str) -> None:
-        self.worker = worker
-        self._orders: asyncio.Queue[pb.Orders | None] = asyncio.Queue(maxsize=1)
-
-    def send(self, orders: pb.Orders) -> None:
-        self._put(orders)
-
-    def close(self) -> None:
-        self._put(None)
-
-    async def next_orders(self) -> pb.Orders | None:
-        """None once it is closed."""
-        return await self._orders.get()
-
-    def _put(self, orders: pb.Orders | None) -> None:
-        if self._orders.full():
-            self._orders.get_nowait()
-        self._orders.put_nowait(orders)
+from elf_proto._limits import MAX_LIST_ENTRIES, MAX_NAME_CHARS
 
 
 class JobRuntime:
@@ -52,7 +30,7 @@ class JobRuntime:
         self._on_input = on_input
         self._connections: dict[str, WorkerConnection] = {}
         self._telemetry: dict[str, pb.Telemetry] = {}  # of those that are connected
-        self._rendezvous: dict[int, RendezvousStore] = {}
+        self._rendezvous: defaultdict[int, RendezvousStore] = defaultdict(RendezvousStore)
         self._stored_ballots = 0
 
     @property
@@ -67,7 +45,7 @@ class JobRuntime:
         """None if that generation is over."""
         if incarnation != self.job.record.incarnation or generation not in self.job.open_generations():
             return None
-        return self._rendezvous.setdefault(generation, RendezvousStore())
+        return self._rendezvous[generation]
 
     def connect(self, first: pb.Report) -> WorkerConnection:
         """Takes a stream's first report."""
@@ -84,9 +62,11 @@ class JobRuntime:
         if self._is_current(connection):
             self._add_telemetry(connection.worker, report)
             self.job.on_status(connection.worker, bounded(report.status), time.monotonic())
+            self._relay_keys(connection, report)
             self._on_input(self)
 
     def disconnect(self, connection: WorkerConnection) -> None:
+        connection.close()
         if self._is_current(connection):
             del self._connections[connection.worker], self._telemetry[connection.worker]
             self.job.on_disconnect(connection.worker, time.monotonic())
@@ -124,6 +104,14 @@ class JobRuntime:
     def _is_current(self, connection: WorkerConnection) -> bool:
         """False once its worker has opened a newer one."""
         return self._connections.get(connection.worker) is connection
+
+    def _relay_keys(self, connection: WorkerConnection, report: pb.Report) -> None:
+        for put in report.puts[:MAX_LIST_ENTRIES]:
+            store = self.rendezvous(put.rendezvous.incarnation, put.rendezvous.generation)
+            if store and not store.put(put.entry):
+                store.overflow()
+        for query in report.queries[:MAX_LIST_ENTRIES]:
+            connection.answer(query, self.rendezvous(query.rendezvous.incarnation, query.rendezvous.generation))
 
     def _add_telemetry(self, worker: str, report: pb.Report) -> None:
         telemetry = self._telemetry[worker] = bounded(report.telemetry)

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 import grpc
 
 from elf_controller._core.record import Stage
+from elf_controller._server.connection import WorkerConnection
 from elf_controller._server.manager import JobManager
 from elf_controller._server.rendezvous import RendezvousStore
-from elf_controller._server.runtime import JobRuntime, WorkerConnection
+from elf_controller._server.runtime import JobRuntime
 from elf_controller._server.views import describe
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_COUNT, MAX_JOBS, MAX_RENDEZVOUS_BYTES, name_problem
@@ -60,13 +61,13 @@ class ControllerService:
 
     async def PutKey(self, request: pb.PutKeyRequest, context: Context) -> pb.PutKeyResponse:
         store = await self._store(request.rendezvous, context)
-        if not store.put(request.entry):
+        if store.overflowed or not store.put(request.entry):
             await context.abort(Code.RESOURCE_EXHAUSTED, _STORE_FULL)
         return pb.PutKeyResponse()
 
     async def GetKeys(self, request: pb.GetKeysRequest, context: Context) -> pb.GetKeysResponse:
         store = await self._store(request.rendezvous, context)
-        if not await store.wait(request.wait_for):
+        if not await store.wait(request.wait_for) or store.overflowed:
             await context.abort(Code.RESOURCE_EXHAUSTED, _STORE_FULL)
         if store.closed:
             await context.abort(Code.FAILED_PRECONDITION, f"generation {request.rendezvous.generation} is over")

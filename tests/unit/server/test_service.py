@@ -173,6 +173,55 @@ def test_a_fence_ends_the_wait_for_a_key(server):
     assert waiting.termination()[2:] == (Code.FAILED_PRECONDITION, "generation 1 is over")
 
 
+def relay(rpc, rendezvous, puts=(), queries=()):
+    report = pb.Report(status=pb.Status(phase=pb.Status.RUNNING, generation=1, holder=True))
+    for key, value in puts:
+        report.puts.add(rendezvous=rendezvous, entry=pb.Entry(key=key, value=value))
+    for number, keys in queries:
+        report.queries.add(number=number, rendezvous=rendezvous, keys=keys)
+    rpc.send_request(report)
+
+
+def answers(rpc):
+    while not (orders := rpc.take_response()).answers:
+        pass
+    assert orders.relays_keys and orders.verdict.seat.generation  # they go with whole orders
+    return {answer.number: [(entry.key, entry.value) for entry in answer.entries] for answer in orders.answers}
+
+
+def test_a_query_waits_for_its_keys_and_brings_no_others_however_they_were_put(server):
+    rpc, rendezvous = server.start()
+    relay(rpc, rendezvous, [("a", b"1"), ("b", b"2")], [(7, ["c", "a"]), (8, ["b"])])
+    assert answers(rpc) == {8: [("b", b"2")]}
+    server.call("PutKey", pb.PutKeyRequest(rendezvous=rendezvous, entry=pb.Entry(key="c", value=b"3")))
+    assert answers(rpc) == {7: [("c", b"3"), ("a", b"1")]}
+    assert len(server.call("GetKeys", pb.GetKeysRequest(rendezvous=rendezvous, wait_for="a")).entries) == 3
+
+
+@pytest.mark.parametrize("keys", [["large"], ["small"] * 129, ["k" * 254]], ids=["bytes", "keys", "characters"])
+def test_a_query_past_a_limit_gets_an_empty_answer_at_once(server, keys):
+    rpc, rendezvous = server.start()
+    relay(rpc, rendezvous, [("large", bytes(64 << 10)), ("small", b"")], [(1, keys)])
+    assert answers(rpc) == {1: []}
+
+
+def test_a_fence_ends_a_query(server):
+    rpc, rendezvous = server.start()
+    relay(rpc, rendezvous, queries=[(1, ["never"])])
+    say(rpc, phase=pb.Status.HELD, generation=1, holder=True)
+    assert answers(rpc) == {1: []}
+
+
+def test_a_relayed_put_that_does_not_fit_ends_every_wait_and_says_why(server, monkeypatch):
+    monkeypatch.setattr("elf_controller._server.rendezvous.MAX_RENDEZVOUS_BYTES", 4096)
+    rpc, rendezvous = server.start()
+    relay(rpc, rendezvous, queries=[(1, ["large"])])
+    relay(rpc, rendezvous, [("large", bytes(4096))])
+    assert answers(rpc) == {1: []}
+    request = pb.GetKeysRequest(rendezvous=rendezvous, wait_for="large")
+    assert server.call("GetKeys", request)[0] is Code.RESOURCE_EXHAUSTED
+
+
 @pytest.mark.parametrize(
     ("change", "code"),
     [

@@ -3,6 +3,7 @@
 import time
 
 from elf._base.settings import Settings
+from elf._client.relay import KeyRelay
 from elf._client.rendezvous import RendezvousStore
 from elf._comm.faults import FaultPlan
 from elf._comm.group import BUILD_SECONDS, Group, GroupCallbacks
@@ -34,7 +35,7 @@ class GroupPool:
     def with_hanging_abort(self) -> Group | None:
         return next((group for group in [*self._dropped, *self._live.values()] if group.abort_hangs), None)
 
-    def match(self, member: Member) -> None:
+    def match(self, member: Member, relay: KeyRelay) -> None:
         """Aborts the groups that `member` no longer wants, and starts to build those that it lacks."""
         wanted = {assignment.generation: assignment for assignment in member.wanted_groups()}
         for generation in self._live.keys() - wanted.keys():
@@ -44,7 +45,7 @@ class GroupPool:
             group = self._live[generation] = Group(wanted[generation], self._settings, self._faults, self._callbacks)
             rendezvous = pb.Rendezvous(job=self._settings.job, incarnation=member.incarnation, generation=generation)
             # A little over the lease, so that a host that is cut off from everyone is the controller's to judge.
-            group.start(RendezvousStore(self._client, rendezvous, BUILD_SECONDS), self._host, member.lease + 1)
+            group.start(RendezvousStore(self._client, relay, rendezvous, BUILD_SECONDS), self._host, member.lease + 1)
 
     def wait_until_freed(self, timeout: float) -> None:
         """For those that were dropped. Call this without the lock, which their threads may need."""

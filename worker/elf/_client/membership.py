@@ -211,7 +211,7 @@ class Membership:
         """Makes the groups match the member, and tells the training thread and the controller."""
         if self.member.phase != pb.Status.RUNNING:  # that it runs can wait for the next heartbeat
             self._stream.report_now()
-        self._groups.match(self.member)
+        self._groups.match(self.member, self._stream.relay)
         self._lock.notify_all()
 
     def _fail_builds(self, failure: pb.Failure, older_than: float = 0) -> None:
@@ -256,7 +256,7 @@ class Membership:
 
     def _on_disconnect(self) -> None:
         with self._lock:
-            # A controller that restarts has lost the keys of unfinished builds.
+            # Keys that were on their way are lost, and after a restart of the controller all are.
             self._fail_builds(pb.Failure(reason="the controller was lost while a group was being built"))
             self._lock.notify_all()
 

@@ -8,28 +8,31 @@ from typing import Any
 import grpc
 from torch._C._distributed_c10d import Store
 
+from elf._client.relay import KeyRelay
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
 from elf_proto._errors import UsageError
 
 
 class RendezvousStore(Store):
-    """One generation's keys, which live in the controller."""
+    """One generation's keys, which live in the controller. What `relay` does not carry takes a call of its own."""
 
-    def __init__(self, client: Client, rendezvous: pb.Rendezvous, timeout: float) -> None:
+    def __init__(self, client: Client, relay: KeyRelay, rendezvous: pb.Rendezvous, timeout: float) -> None:
         super().__init__()
-        self._client, self._rendezvous, self._seconds = client, rendezvous, timeout
+        self._client, self._relay, self._rendezvous, self._seconds = client, relay, rendezvous, timeout
         self._values: dict[str, bytes] = {}
         self._fetched = 0
 
     def set(self, key: str, value: str | bytes) -> None:
         entry = pb.Entry(key=key, value=value.encode() if isinstance(value, str) else bytes(value))
-        self._call(self._client.stub.PutKey, pb.PutKeyRequest(rendezvous=self._rendezvous, entry=entry))
+        request = pb.PutKeyRequest(rendezvous=self._rendezvous, entry=entry)
+        if not self._relay.put(request):
+            self._call(self._client.stub.PutKey, request)
         self._values[key] = entry.value
 
     def get(self, key: str) -> bytes:
         if key not in self._values:
-            # The answer has every key put so far, which spares gloo a call for each rank.
+            # The answer has every key put so far, which spares gloo and a survey a call for each rank.
             request = pb.GetKeysRequest(rendezvous=self._rendezvous, wait_for=key, skip=self._fetched)
             entries = self._call(self._client.stub.GetKeys, request).entries
             self._fetched += len(entries)
@@ -37,6 +40,13 @@ class RendezvousStore(Store):
         return self._values[key]
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        """Asks for these keys alone, so that a large group's traffic does not grow with the square of its size."""
+        if missing := [key for key in keys if key not in self._values]:
+            try:
+                entries = self._relay.query(self._rendezvous, missing).result(self._seconds)
+            except TimeoutError:
+                raise self._too_late() from None
+            self._values |= {entry.key: entry.value for entry in entries}
         return [self.get(key) for key in keys]
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
@@ -51,8 +61,11 @@ class RendezvousStore(Store):
             return method(request, timeout=self._seconds, metadata=self._client.metadata)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise TimeoutError(f"a member did not publish its address in {self._seconds:g} s") from None
+                raise self._too_late() from None
             raise self._client.explain(error) from None
+
+    def _too_late(self) -> TimeoutError:
+        return TimeoutError(f"a member did not publish its address in {self._seconds:g} s")
 
 
 def own_address(client: Client, host: str | None) -> str:

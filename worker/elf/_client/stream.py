@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
+from elf._client.relay import KeyRelay
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
 from elf_proto._errors import ControllerError
@@ -32,6 +33,7 @@ class ControllerStream:
         self.down_since: float | None = time.monotonic()
         self.error = ControllerError(f"no controller answers at {client.address}")
         self.rejected = False  # for good, and `error` says why
+        self.relay = KeyRelay(self.report_now)  # a new one for each call
         self._client, self._hello, self._callbacks = client, hello, callbacks
         self._answered = self._failed = False
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # true for a report, false for the call's end
@@ -63,22 +65,25 @@ class ControllerStream:
                 self.error, self._failed = self._client.explain(error), True
                 self.rejected = not self._answered and error.code() not in _TRANSIENT
             wakeups.put(False)
+            self.relay.close()
+            self.relay = KeyRelay(self.report_now)
             self.down_since = self.down_since or time.monotonic()
             self._callbacks.on_disconnect()
             if self.rejected or self._closed.wait(_RETRY_SECONDS):
                 return
 
     def _attend(self, wakeups: "queue.SimpleQueue[bool]") -> None:
-        self._call = self._client.stub.Attend(self._reports(wakeups), metadata=self._client.metadata)
+        self._call = self._client.stub.Attend(self._reports(wakeups, self.relay), metadata=self._client.metadata)
         if self._closed.is_set():
             self._call.cancel()
         for orders in self._call:
             self._answered, self.down_since = True, None
             if orders.HasField("dismissal"):
                 self._closed.set()
+            self.relay.on_orders(orders)
             self._callbacks.on_orders(orders)
 
-    def _reports(self, wakeups: "queue.SimpleQueue[bool]") -> Iterator[pb.Report]:
+    def _reports(self, wakeups: "queue.SimpleQueue[bool]", relay: KeyRelay) -> Iterator[pb.Report]:
         first = self._callbacks.report()
         first.hello.CopyFrom(self._hello)
         yield first
@@ -89,4 +94,6 @@ class ControllerStream:
                     going_on = wakeups.get()
                 if not going_on:
                     return
-            yield self._callbacks.report()
+            report = self._callbacks.report()
+            relay.fill(report)
+            yield report
