@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, Store
 
 from elf._base.settings import Settings
-from elf._comm.backends import Backend, BuildError, build_backend, prepare_device
+from elf._comm.backends import Backend, BuildError, agree_on_build, build_backend, prepare_device
+from elf._comm.backends.nccl_env import ConnectModeError
 from elf._comm.control_channel import POLL_SECONDS, ControlChannel, PeerLost
 from elf._comm.faults import FaultPlan, next_call_fails
 from elf._comm.survey import Survey
@@ -135,12 +136,14 @@ class Group:
             survey.run(self._check, lambda unreachable: self._callbacks.on_survey(self, unreachable))
         self._channel.connect(store, host, patience)
         try:
-            prepare_device(self.device)
+            offer = prepare_device(self.device)
         except RuntimeError as error:
             raise BuildError(error) from None
         # The back end's build cannot be interrupted, so enter it only with all present.
-        self.version = min(int(version or 1) for version in self._channel.allgather(b"%d" % VERSION))
+        greetings = [each.partition(b" ") for each in self._channel.allgather(b"%d %s" % (VERSION, offer))]
         self._channel.stop_listening()
+        self.version = min(int(version or 1) for version, _, _ in greetings)
+        agree_on_build(self.device, [offer for _, _, offer in greetings], self.rank)
         try:
             self._backend = build_backend(store, self.rank, self.size, host, self._settings)
         except (ElfError, TimeoutError):  # the store's
@@ -336,6 +339,8 @@ def _diagnose(error: Exception) -> pb.Failure:
         return pb.Failure(cause=pb.Failure.UNREACHABLE, reason=reason, suspect=error.rank)
     if isinstance(error, BuildError):
         return pb.Failure(cause=pb.Failure.PEER if error.is_symptom else pb.Failure.OWN, reason=reason)
+    if isinstance(error, ConnectModeError):
+        return pb.Failure(cause=pb.Failure.OWN if error.is_own else pb.Failure.PEER, reason=reason)
     if isinstance(error, TimeoutError):
         return pb.Failure(cause=pb.Failure.TIMEOUT, reason=reason)
     return pb.Failure(cause=pb.Failure.OWN if isinstance(error, OSError) else pb.Failure.PEER, reason=reason)

@@ -1,6 +1,7 @@
 """What differs between gloo and NCCL: building a process group, waiting for its work, and aborting it."""
 
 import re
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
@@ -9,6 +10,7 @@ from torch._C._distributed_c10d import Store
 from elf._base.settings import Settings
 from elf._comm.backends.gloo import Gloo
 from elf._comm.backends.nccl import Nccl, make_room
+from elf._comm.backends.nccl_env import adopt_connect_mode, offer_connect_mode
 from elf_proto import elf_pb2 as pb
 
 Backend: TypeAlias = Gloo | Nccl
@@ -38,10 +40,17 @@ def library_versions(device: torch.device) -> list[pb.Trait]:
     return traits
 
 
-def prepare_device(device: torch.device) -> None:
-    """Before the members meet for a build."""
+def prepare_device(device: torch.device) -> bytes:
+    """Before the members meet for a build. Returns this member's offer for `agree_on_build`."""
+    if device.type != "cuda":
+        return b""
+    make_room(device)
+    return offer_connect_mode()
+
+
+def agree_on_build(device: torch.device, offers: Sequence[bytes], rank: int) -> None:
     if device.type == "cuda":
-        make_room(device)
+        adopt_connect_mode(offers, rank)
 
 
 def build_backend(store: Store, rank: int, size: int, host: str, settings: Settings) -> Backend:

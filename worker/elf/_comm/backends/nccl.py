@@ -1,7 +1,6 @@
 """NCCL, for workers on a GPU."""
 
 import ctypes
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from elf._base.threads import call_on_pooled_thread
+from elf._comm.backends.nccl_env import set_variables
 from elf._comm.control_channel import POLL_SECONDS
 
 _ROOM_BYTES = 2 << 30
@@ -37,18 +37,7 @@ class Nccl:
     abort_seconds = 60.0  # after which its kernels are taken to be stuck on the GPU
 
     def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
-        # Torch's watchdog would end the process on a failure, and torchrun switches that on.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
-        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
-        # After an error that watchdog would sleep for a minute, and the group's destructor waits for it.
-        os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
-        os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
-        os.environ["TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"] = "0"
-        # Connect now, in the background, and not in the first step.
-        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-        # With NVLink SHARP the switch sums, and its multicast groups are not made to outlive a peer's death.
-        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+        set_variables()
         self._in_call, self._aborting = threading.Lock(), False
         self._store, self._device = store, device  # torch holds only the C++ half of the store
         # A build takes 37 MiB from its thread's malloc arena, which keeps them. One thread uses the same ones again.
