@@ -66,7 +66,7 @@ def install():
         (group, "build_backend", build_as_on_a_gpu),
         (arrays, "_SMALL_BYTES", 0),  # no tensor goes through the control channel
         (collectives, "_RING_BYTES", math.inf),
-        (buckets, "_LATER_BYTES", 128),  # even a tiny model has several collectives in flight
+        (buckets, "BUCKET_BYTES", 128),  # even a tiny model has several collectives in flight
         (session, "_FREE_SECONDS", 5 * ABORT_SECONDS),  # for which an abandoned build holds up its worker's exit
     ]:
         patch.object(owner, name, value).start()

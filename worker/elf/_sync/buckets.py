@@ -9,7 +9,7 @@ import torch
 _ALIGNMENT_BYTES = 16  # what fused optimizers' vector loads want
 # On a GPU the first bucket is small, so that communication starts early. On the CPU the two compete for cores.
 _FIRST_BYTES = 1 << 20
-_LATER_BYTES = 25 << 20
+BUCKET_BYTES = 25 << 20
 _NO_STREAM = -1
 
 
@@ -98,14 +98,14 @@ def make_buckets(
         dtype = parameters[index].dtype
         filling.setdefault(dtype, []).append(index)
         filled[dtype] = filled.get(dtype, 0) + parameters[index].nbytes
-        if filled[dtype] >= (_LATER_BYTES if full or parameters[index].is_cpu else _FIRST_BYTES):
+        if filled[dtype] >= (BUCKET_BYTES if full or parameters[index].is_cpu else _FIRST_BYTES):
             full.append(filling.pop(dtype))
             del filled[dtype]
     buckets = [GradBucket(parameters, members, wire_dtype) for members in [*full, *filling.values()]]
     if buckets and buckets[0].flat.is_cpu:
         # Gradients are freed as they reach their buckets. Until glibc has seen one larger block freed, it gives their
         # pages back to the kernel in every step, which costs a tenth of a small model's time. This touches no page.
-        torch.empty(_LATER_BYTES, dtype=torch.uint8, device="cpu")
+        torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cpu")
     return buckets
 
 

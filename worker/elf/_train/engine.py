@@ -25,6 +25,7 @@ from elf._data.source import BatchSource
 from elf._protocol.member import Outcome, Position
 from elf._state.manager import StateManager
 from elf._sync.attempt import Attempt, Workload
+from elf._sync.compile_overlap import split_compiled_graphs
 from elf._sync.context import StepContext, StepResult
 from elf._train.advice import Advice
 from elf._train.config import LoopConfig
@@ -152,6 +153,7 @@ class StepEngine:
         part = self._source.load(self._rounds.balancer, number, places)
         work.attempt.begin_part()
         self.seed("forward", self._source.step, places.start)
+        split_compiled_graphs(not self._context.deterministic)  # which sends nothing before the end
         work.in_part = True
         return part
 
@@ -162,6 +164,7 @@ class StepEngine:
     def leave_part(self) -> None:
         """`next_part` does this itself. Call it when the user's code leaves the inner loop in any other way."""
         self._leave_handler.allow_interrupts(False)
+        split_compiled_graphs(False)
         if self._work:
             self._work.in_part = False
 

@@ -36,6 +36,7 @@ from elf._state.manager import StateManager
 from elf._state.training_state import TrainingState
 from elf._state.traits import settings_of
 from elf._sync.bucketed import BucketedReducer
+from elf._sync.compile_overlap import compiled_graphs_split
 from elf._sync.context import StepContext
 from elf._train.config import LoopConfig
 from elf._train.engine import NoStepLeft, StepEngine
@@ -200,7 +201,8 @@ class Trainer:
         if not callable(fn):
             raise UsageError("warm_up must be a function that runs a forward and a backward pass on a part")
         size = micro_batch_size or -(-source.batch_size // self._participant.expected_world_size())
-        run_warm_up(fn, lambda: source.load_for_trial(size), self._training)
+        with compiled_graphs_split(not self._deterministic):  # as in a step, which reuses what this compiles
+            run_warm_up(fn, lambda: source.load_for_trial(size), self._training)
 
     def _on_loop_left(self, exception_at: str | None) -> None:
         assert self._engine
