@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS := proto
 
-.PHONY: install demo test simulate chaos bench bench-install test-gpu test-deploy kubernetes lint proto check-proto
+.PHONY: install demo test simulate chaos bench bench-install test-gpu faults-gpu test-deploy kubernetes lint proto check-proto
 
 install: .venv/installed
 
@@ -44,10 +44,13 @@ PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 # To use a Python that already has a CUDA build of torch: make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
 GPU_JOBS ?= 4
-GPU_PYTEST = PYTHONPATH=$(CURDIR)/proto:$(CURDIR)/controller:$(CURDIR)/worker:$$PYTHONPATH $(GPU_PYTHON) -m pytest
+GPU_RUN = PYTHONPATH=$(CURDIR)/proto:$(CURDIR)/controller:$(CURDIR)/worker:$$PYTHONPATH $(GPU_PYTHON)
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),install)
-	$(GPU_PYTEST) -m 'gpu and not whole_gpu' -n $(GPU_JOBS)
-	$(GPU_PYTEST) -m whole_gpu tests/integration/comm
+	$(GPU_RUN) -m pytest -m 'gpu and not whole_gpu' -n $(GPU_JOBS)
+	$(GPU_RUN) -m pytest -m whole_gpu tests/integration/comm
+
+faults-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),install)
+	$(GPU_RUN) -m benchmarks gpu-faults --device cuda $(BENCH)
 
 test-deploy: install
 	PATH="$(CURDIR)/build/kubernetes/bin:$$PATH" $(BIN)/pytest -m deploy tests/deploy

@@ -3,8 +3,18 @@
 import re
 import time
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import torch
+
+
+class Usage(NamedTuple):
+    """In bytes."""
+
+    resident: int
+    reserved: int = 0  # by torch's allocator
+    device: int = 0  # by all processes on the GPU
 
 
 def now(device: torch.device) -> float:
@@ -28,3 +38,11 @@ def reset_peak(device: torch.device) -> int:
     else:
         Path("/proc/self/clear_refs").write_text("5")
     return peak_bytes(device)
+
+
+def usage(device: torch.device) -> Usage:
+    resident = psutil.Process().memory_info().rss
+    if device.type != "cuda":
+        return Usage(resident)
+    free, total = torch.cuda.mem_get_info(device)
+    return Usage(resident, torch.cuda.memory_reserved(device), total - free)

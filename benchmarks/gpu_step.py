@@ -108,7 +108,6 @@ def _vote(pipe: Connection, shapes: list[Shape], seat: Seat, device: torch.devic
     patch.object(BucketedReducer, "start_reduce", lambda _: [[], []]).start()
     patch("elf._sync.context.ComputeTimer", lambda _: ComputeTimer(None)).start()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # or each message would wake it on the sender's core
-    os.environ["NCCL_RUNTIME_CONNECT"] = "0"
     for number, shape in enumerate(shapes):
         with _trainer(Rig(shape.workload, device), seat, number) as trainer:
             for step in trainer.steps(range(10**6), batch_size=2, collate_fn=len):
@@ -117,7 +116,6 @@ def _vote(pipe: Connection, shapes: list[Shape], seat: Seat, device: torch.devic
 
 
 def _compute(pipe: Connection, shapes: list[Shape], seat: Seat, options: Options) -> None:
-    os.environ["NCCL_RUNTIME_CONNECT"] = "0"
     device = options.device
     backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=gpu)

@@ -3,6 +3,7 @@
 import itertools
 import signal
 import statistics
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ import torch
 from benchmarks import contestants
 from benchmarks.arena import DEADLINE, Arena, Process, TrialFailed
 from benchmarks.contestants import Seat
+from benchmarks.devices import usage
 from benchmarks.journal import Entry, Journal, record
 from benchmarks.workloads import Rig, Workload
 
@@ -32,10 +34,12 @@ class Job:
         device: torch.device,
         lease: float = LEASE,
         fewest: int = WORKERS - 1,
+        checksums: bool = False,
     ) -> None:
         self.members: dict[int, Process] = {}
         self._arena, self._contestant, self._workload, self._device = arena, contestant, workload, device
-        self._seat = contestants.open_job(arena, contestant, WORKERS, fewest=fewest, lease=lease)
+        seat = contestants.open_job(arena, contestant, WORKERS, fewest=fewest, lease=lease)
+        self._seat = replace(seat, checksums=checksums)
         self._patience = DEADLINE if contestant == "torchrun" or not workload.sleep_a_step else _PATIENCE
         self._numbers = itertools.count()
         self._spares: list[tuple[int, Process]] = []
@@ -88,4 +92,11 @@ def _work(pipe: Connection, contestant: str, workload: Workload, device: torch.d
     rig.warm_up()
     pipe.send("ready")
     pipe.recv()
+    threading.Thread(target=_tell_usage, args=(pipe, device), daemon=True).start()
     record(contestants.module(contestant).train(rig, seat), seat)
+
+
+def _tell_usage(pipe: Connection, device: torch.device) -> None:
+    while True:
+        pipe.recv()
+        pipe.send(usage(device))

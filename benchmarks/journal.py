@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.contestants import Commit, Seat
 
-_RECORD = struct.Struct("dqqqd")
+_RECORD = struct.Struct("dqqqdd")
 
 
 class Entry(NamedTuple):
@@ -16,6 +16,7 @@ class Entry(NamedTuple):
     step: int
     workers: int
     transfer: float
+    checksum: float
 
 
 def record(commits: Iterable[Commit], seat: Seat) -> None:

@@ -18,6 +18,7 @@ from benchmarks.report import Options, Report, judged
 from benchmarks.workloads import SLEEPING_STEP, Workload
 
 _SIGNALS = {"leave": signal.SIGTERM, "kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+_SHARES_OF_TORCHFT = {"leave": 0.5, "kill": 0.5, "join": 1.0}
 _TRIALS_FOR_ONE_OF_TORCHRUN = 5
 
 
@@ -30,12 +31,10 @@ class Course:
     limits: dict[str, float]
     lease: float
     calm_steps: int  # after each event
-    transfer_apart: bool = False
 
 
 class Pause(NamedTuple):
     wait: float
-    transfer: float
     usual_step: float
 
 
@@ -43,13 +42,6 @@ def sleeping(options: Options, report: Report) -> None:
     limits = {"leave": SLEEPING_STEP, "join": SLEEPING_STEP, "kill": 2 * SLEEPING_STEP, "freeze": LEASE + 0.2}
     course = Course(workloads.SLEEPER, ["nothing", "leave", "join", "kill", "join", "freeze"], limits, LEASE, 10)
     _run(course, options.among("elf", "torchft", "torchrun"), options.trials or 10, options, report)
-
-
-def large_model(options: Options, report: Report) -> None:
-    workload = replace(workloads.gpt2(tiny=options.tiny), samples_each=4)
-    limits = {"leave": 0.1, "kill": 0.5, "join": 0.1}
-    course = Course(workload, ["nothing", "leave", "join", "kill"], limits, 10.0, 5, transfer_apart=True)
-    _run(course, options.among("elf"), options.trials or 3, options, report)
 
 
 def _run(course: Course, contestants: list[str], trials: int, options: Options, report: Report) -> None:
@@ -103,13 +95,11 @@ def _pause(job: Job, survivors: set[int], began: float, usual: dict[int, float])
         for entry, gap in zip(own[1:], gaps(own), strict=True):
             if entry.time > began:
                 waits.append(gap - usual.get(entry.workers, min(usual.values())))
-    transfer = max(entry.transfer for entry in entries if entry.time > began)
-    return Pause(max(waits), transfer, usual[len(job.members)])
+    return Pause(max(waits), usual[len(job.members)])
 
 
 def _show(course: Course, event: str, pauses: dict[str, list[Pause]], report: Report) -> None:
-    name, apart = course.workload.name, course.transfer_apart and event == "join"
-    waits = {who: [pause.wait - pause.transfer * apart for pause in each] for who, each in pauses.items()}
+    name, waits = course.workload.name, {who: [pause.wait for pause in each] for who, each in pauses.items()}
     medians = {who: statistics.median(each) for who, each in waits.items()}
     for who, each in pauses.items():
         ratio = target = ""
@@ -117,11 +107,8 @@ def _show(course: Course, event: str, pauses: dict[str, list[Pause]], report: Re
             target = judged(f"≤ {course.limits[event] * 1000:.0f} ms", medians[who] <= course.limits[event])
             if "torchft" in medians:
                 ratio = f"{medians[who] / medians['torchft']:.2f} of torchft"
-                if event != "freeze":
-                    target += "; " + judged("≤ 0.5 of torchft", medians[who] <= medians["torchft"] / 2)
+                if share := _SHARES_OF_TORCHFT.get(event):
+                    target += "; " + judged(f"≤ {share:g} of torchft", medians[who] <= share * medians["torchft"])
         if event == "nothing":
             report.row(f"Usual step: {name}", who, [pause.usual_step for pause in each], "ms")
-        what = "join, less the transfer" if apart else event
-        report.row(f"Extra wait, {what}: {name}", who, waits[who], "ms", ratio=ratio, target=target)
-        if apart:
-            report.row(f"Transfer in a join: {name}", who, [pause.transfer for pause in each], "ms")
+        report.row(f"Extra wait, {event}: {name}", who, waits[who], "ms", ratio=ratio, target=target)

@@ -52,6 +52,14 @@ def gpt2(*, tiny: bool) -> Workload:
     return Workload(name, model, (context,), vocabulary, 12, torch.int64, bf16=True, adam=True)
 
 
+def small_gpt2(*, tiny: bool) -> Workload:
+    """For ranks that share a GPU, and so send their gradients through sockets."""
+    if tiny:
+        return gpt2(tiny=True)
+    model = partial(models.GPT2, 8192, 512, 512, 6)
+    return Workload("GPT-2 23M", model, (512,), 8192, 16, torch.int64, bf16=True, adam=True)
+
+
 def resnet(*, tiny: bool) -> Workload:
     side, width, depths, samples = (16, 4, (1, 1), 4) if tiny else (224, 64, (3, 4, 6, 3), 192)
     model = partial(models.ResNet, 1000, width, depths)

@@ -30,6 +30,7 @@ class Seat:
     shuffle: bool = True
     # For elf only.
     micro_batch_size: int | None = None
+    checksums: bool = False
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -37,6 +38,7 @@ class Commit(NamedTuple):
     step: int
     workers: int  # whose samples are in it
     transfer: float = 0.0  # how long the state took to arrive, in the first commit of a joiner of elf's
+    checksum: float = 0.0  # of the weights after it, if the seat asks for one
 
 
 def module_name(contestant: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 import torch
+from torch.nn.utils import parameters_to_vector
 
 import elf
 from benchmarks.contestants import Commit, Seat, Terms
@@ -64,4 +65,8 @@ def loop(trainer: elf.Trainer, rig: Rig, seat: Seat, stopwatch: Stopwatch) -> It
         for batch in step:
             step.backward(rig.loss(rig.model, batch))
         rig.optimizer.step()
-        yield Commit(step.index, trainer.world_size, stopwatch.take())
+        yield Commit(step.index, trainer.world_size, stopwatch.take(), _checksum(rig) if seat.checksums else 0.0)
+
+
+def _checksum(rig: Rig) -> float:
+    return float(parameters_to_vector(rig.model.parameters()).detach().view(torch.int32).sum())

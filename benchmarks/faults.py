@@ -1,0 +1,119 @@
+"""One job that trains a transformer through hundreds of faults: how long each holds it up, and what it leaks."""
+
+import random
+import signal
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from benchmarks import workloads
+from benchmarks.arena import Arena, TrialFailed, ask
+from benchmarks.devices import Usage
+from benchmarks.job import WORKERS, Job, gaps
+from benchmarks.journal import Entry
+from benchmarks.report import Options, Report, judged
+
+_LEASE = 2.0
+_LOSSES = ["kill"] * 5 + ["leave", "leave", "freeze", "kill in a join"]
+_SIGNALS = {"leave": signal.SIGTERM, "freeze": signal.SIGSTOP}
+_WITNESS = WORKERS - 1  # it is never a victim, so whatever leaks adds up in it
+_SPARES = 15  # started together, while nothing is measured
+_CALM_STEPS = 3
+_LONGEST_JOIN = 0.6
+_LEVEL_BYTES = 48 << 20
+
+
+class Fault(NamedTuple):
+    kind: str
+    began: float
+    ended: float
+
+
+def run(options: Options, report: Report) -> None:
+    faults: list[Fault] = []
+    usages: list[list[Usage]] = []
+    chance = random.Random(0)
+    with Arena() as arena:
+        job = Job(arena, "elf", workloads.small_gpt2(tiny=options.tiny), options.device, _LEASE, checksums=True)
+        job.prepare(WORKERS)
+        job.add(WORKERS)
+        job.settle(_CALM_STEPS)
+        report.raw |= {"faults": faults, "usages": usages, "journal": job.journal.read()}
+        while (left := (options.trials or 200) - len(faults)) > 0:
+            job.prepare(spares := min(_SPARES, -(-left // 2)))
+            for _ in range(spares):
+                faults.append(_inflict(job, chance.choice(_LOSSES), chance))
+                if len(job.members) < WORKERS:
+                    faults.append(_inflict(job, "join", chance))
+            usages.append(ask(list(job.members.values())))
+            usages[-1].insert(0, usages[-1].pop(list(job.members).index(_WITNESS)))
+        _require_agreement(job.journal.read())
+        _show_waits(faults, job.journal.read(), report)
+        _show_growth(usages[0], usages[-1], report)
+
+
+def _inflict(job: Job, kind: str, chance: random.Random) -> Fault:
+    time.sleep(chance.random() * 0.1)  # to any phase of a step
+    began, victim = time.monotonic(), None
+    if "join" in kind:
+        job.add()
+    if kind == "kill in a join":
+        time.sleep(chance.random() * _LONGEST_JOIN)
+    if kind != "join":
+        place = chance.choice([place for place, number in enumerate(job.members) if number != _WITNESS])
+        victim = job.remove(place, _SIGNALS.get(kind, signal.SIGKILL))
+    job.settle(_CALM_STEPS)
+    fault = Fault(kind, began, time.monotonic())
+    if victim:
+        victim.signal(signal.SIGKILL)
+        victim.join()
+    return fault
+
+
+def _require_agreement(journal: Sequence[Entry]) -> None:
+    checksums: dict[int, float] = {}
+    for entry in journal:
+        if checksums.setdefault(entry.step, entry.checksum) != entry.checksum:
+            raise TrialFailed(f"the members' weights differ after step {entry.step}")
+    if (steps := [entry.step for entry in journal if entry.worker == _WITNESS]) != list(range(len(steps))):
+        raise TrialFailed("a member that had no fault skipped or repeated a step")
+
+
+def _show_waits(faults: Sequence[Fault], journal: Sequence[Entry], report: Report) -> None:
+    witnessed = [entry for entry in journal if entry.worker == _WITNESS]
+    commits = list(zip(witnessed[1:], gaps(witnessed), strict=True))
+    sizes = {entry.workers for entry in witnessed[1:]}
+    usual = {size: statistics.median(gap for entry, gap in commits if entry.workers == size) for size in sizes}
+    waits, transfers, pauses = defaultdict(list), [], []
+    for kind, began, ended in faults:
+        during = [(entry, gap) for entry, gap in commits if began < entry.time <= ended]
+        pauses.append(max(gap for _, gap in during))
+        waits[kind].append(max(gap - usual[entry.workers] for entry, gap in during))
+        if kind == "join":
+            transfers.append(max(entry.transfer for entry in journal if began < entry.time <= ended))
+    limits = {"kill": 0.3 + usual[WORKERS], "leave": 0.1, "join": 0.1 + statistics.median(transfers)}
+    report.row("Usual step", "elf", [usual[WORKERS]], "ms")
+    for kind, values in sorted(waits.items()):
+        limit = limits.get(kind)
+        target = judged(f"≤ {limit * 1000:.0f} ms", statistics.median(values) <= limit) if limit else ""
+        report.row(f"Extra wait, {kind}", "elf", values, "ms", target=target)
+    report.row("Transfer in a join", "elf", transfers, "ms")
+    report.row("Pause, any fault", "elf", pauses, "ms", target=judged("≤ the lease + 1 s", max(pauses) <= _LEASE + 1))
+
+
+def _show_growth(first: Sequence[Usage], last: Sequence[Usage], report: Report) -> None:
+    """Each has all members' usage, the witness's first."""
+
+    def outside_the_allocator(usages: Sequence[Usage]) -> int:
+        return usages[0].device - sum(usage.reserved for usage in usages)
+
+    growth = {
+        "host memory": last[0].resident - first[0].resident,
+        "reserved GPU memory": last[0].reserved - first[0].reserved,
+        "other GPU memory, all members": outside_the_allocator(last) - outside_the_allocator(first),
+    }
+    for name, grown in growth.items():
+        target = judged(f"≤ {_LEVEL_BYTES >> 20} MiB", grown <= _LEVEL_BYTES)
+        report.row(f"Growth after the first spares: {name}", "elf", [grown], "MiB", target=target)
