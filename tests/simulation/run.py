@@ -29,6 +29,7 @@ class Run:
         self.initial_workers = dice.choice([1, 2, 2, 3, 3, 4])
         self.program = programs.with_trainer if dice.random() < 0.7 else programs.with_worker
         self.checkpoints = self.program is programs.with_trainer and dice.random() < 0.8
+        self.sums_on_channel = seed % 4 == 0  # as on the CPU
         self.processes, self.threads = [], []
         # What processes share.
         self.listeners, self.communicators, self.files, self.ballots = {}, defaultdict(Communicator), {}, {}

@@ -91,6 +91,11 @@ class Connection(_Socket):
         data, self._unread = self._unread[:size], self._unread[size:]
         return data
 
+    def recv_into(self, memory):
+        data = self.recv(len(memory))
+        memory[: len(data)] = data
+        return len(data)
+
     def shutdown(self, _how=None):
         require(not self.closed, "a descriptor is used after it was closed")
         if not self._shut:

@@ -21,6 +21,7 @@ from elf._base.gpu import GpuMonitor
 from elf._comm.backends import build_backend
 from elf._protocol.member import Member
 from elf._state import checkpoint_files
+from elf._sync.bucketed import BucketedReducer
 from elf_proto._client import Client
 from elf_proto._log import get_logger
 from simulation import backend, disk, observer, rpc, sockets, threads
@@ -93,6 +94,10 @@ _STAND_INS = [
 ]
 
 
+def _in_some_runs(method):
+    return lambda reducer: current_process().run.sums_on_channel and method(reducer)
+
+
 @contextmanager
 def installed():
     """In every module of the SDK, so that one which is added later cannot slip out of the simulation."""
@@ -104,6 +109,9 @@ def installed():
                     if id(value) in stand_ins:
                         patch.setattr(module, attribute, stand_ins[id(value)])
         patch.setattr("elf._comm.arrays._SMALL_BYTES", 64)  # so that gradients cross the back end, as on a GPU
+        patch.setattr(
+            BucketedReducer, "_has_nothing_to_overlap", _in_some_runs(BucketedReducer._has_nothing_to_overlap)
+        )
         patch.setattr("elf._train.trainer._finished_jobs", _FinishedJobs())
         gc.freeze()  # each Trainer searches the heap for schedulers
         try:

@@ -34,6 +34,7 @@ import torch
 
 import elf
 from elf._protocol.member import Outcome
+from elf._sync import buckets
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
 from support import fake_nccl
@@ -150,6 +151,11 @@ class Trap:
             return original(*arguments, **options)
 
         setattr(self._owner, self._method, trapped)
+
+
+def use_several_buckets(actor):
+    """So that on the CPU too, gradients go through the back end during the backward pass."""
+    buckets.BUCKET_BYTES = 128
 
 
 def prepared(actor, actions, function, *arguments, **options):

@@ -19,7 +19,7 @@ from elf._comm.group import Group, GroupCallbacks
 from elf.testing import FaultPlan
 from elf_proto import elf_pb2 as pb
 from support.devices import also_on_fake_nccl
-from support.harness import DEADLINE, await_go, pause, protocol_state, wait_until
+from support.harness import DEADLINE, await_go, pause, prepared, protocol_state, use_several_buckets, wait_until
 from support.regression import train
 
 WARM_UP = 10
@@ -30,8 +30,6 @@ SLACK = {
     "threads": 8 + 3 * STUCK,
     "groups": 2 + STUCK,
     "host bytes": 48 << 20,
-    # At first glibc keeps about 3 MB of what each build has freed. One group that was kept would be 30 MB a round.
-    "host bytes with NCCL": 128 << 20,
     "GPU bytes": 1 << 20,
 }
 
@@ -49,7 +47,7 @@ def measure(actor, member=None):
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),
         "groups": sum(type(each) is Group for each in gc.get_objects()),
-        "host bytes" if actor.device.type == "cpu" else "host bytes with NCCL": resident,
+        "host bytes": resident,
         "GPU bytes": torch.cuda.memory_allocated() if actor.device.type == "cuda" else 0,
     }
     actor.tell("usage", usage)
@@ -69,9 +67,9 @@ def test_failed_steps_leak_nothing(any_cluster):
     steps = WARM_UP + rounds(any_cluster)
     faults = FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * steps)
     script = {("after", WARM_UP - 1): measure, ("after", steps - 1): measure}
-    schedule = {"epochs": None, "max_steps": steps + 1}
     # The gradients take 0.5 MB, so one copy kept from each round would show.
-    for worker in any_cluster.start(train, [script] * 2, schedule=schedule, width=10_000, faults=faults):
+    options = {"schedule": {"epochs": None, "max_steps": steps + 1}, "width": 10_000, "faults": faults}
+    for worker in any_cluster.start(prepared, [script] * 2, [use_several_buckets], train, **options):
         assert_flat(worker)
     assert len(any_cluster.events("recovery")) == steps
 

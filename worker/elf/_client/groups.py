@@ -5,8 +5,9 @@ import time
 from elf._base.settings import Settings
 from elf._client.relay import KeyRelay
 from elf._client.rendezvous import RendezvousStore
+from elf._comm.backends.nccl import BUILD_SECONDS
 from elf._comm.faults import FaultPlan
-from elf._comm.group import BUILD_SECONDS, Group, GroupCallbacks
+from elf._comm.group import Group, GroupCallbacks
 from elf._protocol.member import Member
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client

@@ -13,8 +13,9 @@ from elf._client.participant import Round
 from elf._client.rendezvous import own_address
 from elf._client.stream import ControllerStream, StreamCallbacks
 from elf._client.telemetry import Telemetry
+from elf._comm.backends.nccl import BUILD_SECONDS
 from elf._comm.faults import FaultPlan
-from elf._comm.group import BUILD_SECONDS, Group, GroupCallbacks
+from elf._comm.group import Group, GroupCallbacks
 from elf._protocol.member import Member, Position
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client

@@ -67,6 +67,7 @@ class ControlChannel:
         self._outgoing: list[socket.socket] = []
         self._incoming: dict[int, socket.socket] = {}
         self._unread = [bytearray() for _ in self._distances]
+        self._inbox = memoryview(bytearray(_READ_BYTES))
         forks.in_child(self.close)  # or its copies of the sockets would hide this process's death
 
     def listen(self, store: Store, host: str) -> None:
@@ -168,15 +169,34 @@ class ControlChannel:
                 messages.append(message)
             if len(messages) == count and not unsent:
                 return messages
-            poller = select.poll()
-            if unsent:
-                poller.register(self._outgoing[round_], select.POLLOUT)
-            if len(messages) < count:
-                poller.register(self._incoming[round_], select.POLLIN)
-            if not poller.poll(POLL_SECONDS * 1000):
-                self._check()
-            elif len(messages) < count:
+            if self._await(round_, sending=bool(unsent), receiving=len(messages) < count) and len(messages) < count:
                 self._receive(round_)
+
+    def pass_on(self, unsent: memoryview, unfilled: memoryview) -> None:
+        """Sends bare bytes to the rank below, and fills `unfilled` from the rank above. Both must know the lengths."""
+        early = self._unread[0][: len(unfilled)]
+        del self._unread[0][: len(early)]
+        unfilled[: len(early)] = early
+        unfilled = unfilled[len(early) :]
+        while True:
+            if unsent:
+                unsent = unsent[self._send(0, unsent) :]
+            if unfilled:
+                unfilled = unfilled[self._receive_into(0, unfilled) :]
+            if not (unsent or unfilled):
+                return
+            self._await(0, sending=bool(unsent), receiving=bool(unfilled))
+
+    def _await(self, round_: int, *, sending: bool, receiving: bool) -> bool:
+        """Waits a little, and says whether either can go on."""
+        poller = select.poll()
+        if sending:
+            poller.register(self._outgoing[round_], select.POLLOUT)
+        if receiving:
+            poller.register(self._incoming[round_], select.POLLIN)
+        if not (ready := poller.poll(POLL_SECONDS * 1000)):
+            self._check()
+        return bool(ready)
 
     def _send(self, round_: int, data: memoryview) -> int:
         try:
@@ -187,16 +207,19 @@ class ControlChannel:
             raise PeerLost((self._rank - self._distances[round_]) % self._size, error) from None
 
     def _receive(self, round_: int) -> None:
+        self._unread[round_] += self._inbox[: self._receive_into(round_, self._inbox)]
+
+    def _receive_into(self, round_: int, memory: memoryview) -> int:
         peer = (self._rank + self._distances[round_]) % self._size
         try:
-            data = self._incoming[round_].recv(_READ_BYTES)
+            count = self._incoming[round_].recv_into(memory)
         except BlockingIOError:
-            return
+            return 0
         except OSError as error:
             raise PeerLost(peer, error) from None
-        if not data:
+        if not count:
             raise PeerLost(peer)
-        self._unread[round_] += data
+        return count
 
     def _next_message(self, round_: int) -> bytes | None:
         unread = self._unread[round_]

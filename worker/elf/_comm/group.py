@@ -18,14 +18,15 @@ from torch._C._distributed_c10d import AllgatherOptions, Store
 
 from elf._base.settings import Settings
 from elf._comm.backends import Backend, BuildError, agree_on_build, build_backend, prepare_device
+from elf._comm.backends.nccl import BUILD_SECONDS
 from elf._comm.backends.nccl_env import ConnectModeError
 from elf._comm.control_channel import POLL_SECONDS, ControlChannel, PeerLost
 from elf._comm.faults import FaultPlan, next_call_fails
+from elf._comm.ring import ring_sum
 from elf._comm.survey import Survey
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import CollectiveError, ElfError
 
-BUILD_SECONDS = 120.0
 # Of what members say to each other. A job may mix releases, so each group speaks the lowest among its members.
 VERSION = 2
 # The calls of a member whose training loop is over. The others may be making any call.
@@ -259,6 +260,16 @@ class Group:
 
     def allreduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         self.wait([self.start_allreduce(tensor, op)])
+
+    def sum_on_channel(self, tensor: torch.Tensor) -> None:
+        """For a CPU tensor, in a group of version 2."""
+        self.exchange(f"a sum of {tensor.numel()} x {tensor.dtype}")
+        try:
+            with self._guard():
+                ring_sum(self._channel, tensor, self.rank, self.size)
+        except BaseException:  # such as a signal handler's: the peers would take the next message for data
+            self._report(pb.Failure(cause=pb.Failure.OWN, reason="a sum was interrupted"))
+            raise
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         options = dist.BroadcastOptions()

@@ -48,7 +48,7 @@ class BucketedReducer:
         self._bucketed: set[int] = set()
         self._buckets: list[GradBucket] = []
         self._numbers: dict[int, int] = {}  # of each parameter's bucket
-        self._small: list[int] = []  # the buckets that go through the control channel, in a tenth of gloo's time
+        self._on_channel: list[int] = []  # the buckets that the control channel sums faster than gloo would
         self._references: list[tuple[int, ...]] = []  # each bucket's, while only this object holds it
         self._works: list[Any] = []
         self._open = False  # from the start of an attempt until it is committed or dropped
@@ -95,11 +95,21 @@ class BucketedReducer:
             self._references = [bucket.references() for bucket in self._buckets]
         self._numbers = {index: number for number, bucket in enumerate(self._buckets) for index in bucket.indices}
         size = self._group.size if self._group else 1
-        self._small = [number for number, each in enumerate(self._buckets) if fits_control_channel(each.flat, size)]
+        self._on_channel = [
+            number for number, each in enumerate(self._buckets) if fits_control_channel(each.flat, size)
+        ]
+        if not self._on_channel and self._has_nothing_to_overlap():
+            self._on_channel = [0]
         for index in [index for index in self._unhooked if self._parameters[index].requires_grad]:
             hook = functools.partial(self._on_gradient, index)
             self._hooks[index] = self._parameters[index].register_post_accumulate_grad_hook(hook)
             self._unhooked.remove(index)
+
+    def _has_nothing_to_overlap(self) -> bool:
+        """A lone bucket is complete only when the backward pass is over."""
+        if len(self._buckets) != 1 or self._wire_dtype or not self._group:
+            return False
+        return self._buckets[0].flat.is_cpu and self._group.version > 1
 
     def backward(self, loss: torch.Tensor, *, last_part: bool, **options: Any) -> None:
         self._in_backward, self._last_part = True, last_part
@@ -151,7 +161,7 @@ class BucketedReducer:
         assert self._group
         bucket = self._buckets[self._sent]
         bucket.complete()
-        if self._sent not in self._small:
+        if self._sent not in self._on_channel:
             self._works.append(self._group.start_allreduce(bucket.pack()))
         self._sent += 1
 
@@ -165,10 +175,12 @@ class BucketedReducer:
     def _fits_report(self) -> bool:
         """All of a tiny model's gradients go with the report, which saves an exchange."""
         assert self._group
-        only_small = len(self._buckets) == len(self._small) == 1 and self._group.version > 1
-        return only_small and self._buckets[0].flat.dtype in (torch.float32, torch.float64)
+        if len(self._buckets) != 1 or self._group.version == 1:
+            return False
+        flat = self._buckets[0].flat
+        return fits_control_channel(flat, self._group.size) and flat.dtype in (torch.float32, torch.float64)
 
-    def _sum_small(self, group: Group, copies: Sequence[Sequence[str]]) -> None:
+    def _sum_on_channel(self, group: Group, copies: Sequence[Sequence[str]]) -> None:
         """`copies` has the bucket from each member's report, if it went with that."""
         if all(copies) and len({len(text) for (text,) in copies}) == 1:
             own = self._buckets[0].flat.numpy()
@@ -176,20 +188,23 @@ class BucketedReducer:
             with np.errstate(all="ignore"):
                 np.add.reduce(rows.reshape(group.size, *own.shape), out=own)
             return
-        for number in self._small:
-            allreduce(group, self._buckets[number].flat, "sum")
+        for number in self._on_channel:
+            if fits_control_channel(flat := self._buckets[number].flat, group.size):
+                allreduce(group, flat, "sum")
+            else:
+                group.sum_on_channel(flat)
 
     def finish_reduce(self, reports: Sequence[Sequence[Any]]) -> Gradients:
         group = self._group
         assert group
         if group.size == 1:
             return self._loose
-        self._sum_small(group, [report[2:] for report in reports])
+        self._sum_on_channel(group, [report[2:] for report in reports])
         group.wait(self._works)
         self._works = []
         sums: Gradients = {}
         for number, bucket in enumerate(self._buckets):
-            if self._wire_dtype and number not in self._small:
+            if self._wire_dtype and number not in self._on_channel:
                 bucket.unpack()
             sums |= bucket.views
         for index in set(reports[0][0]).intersection(*(report[0] for report in reports[1:])):

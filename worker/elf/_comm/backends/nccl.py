@@ -16,6 +16,8 @@ from elf._base.threads import call_on_pooled_thread
 from elf._comm.backends.nccl_env import set_variables
 from elf._comm.control_channel import POLL_SECONDS
 
+BUILD_SECONDS = 120.0  # for a whole group, of which NCCL's part is the slowest
+
 _ROOM_BYTES = 2 << 30
 _CALL_SECONDS = 1.0
 
@@ -41,7 +43,7 @@ class Nccl:
         self._in_call, self._aborting = threading.Lock(), False
         self._store, self._device = store, device  # torch holds only the C++ half of the store
         # A build takes 37 MiB from its thread's malloc arena, which keeps them. One thread uses the same ones again.
-        self.process_group = call_on_pooled_thread(lambda: self._connect(rank, size))
+        self.process_group = call_on_pooled_thread(lambda: self._connect(rank, size), BUILD_SECONDS)
 
     def _connect(self, rank: int, size: int) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
