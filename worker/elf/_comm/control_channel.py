@@ -4,6 +4,7 @@ Ballots and the checks before each collective go through it. Unlike a gloo colle
 threads, takes log2(N) rounds (Bruck's algorithm), carries messages of any length, and can always be interrupted.
 """
 
+import functools
 import hmac
 import json
 import math
@@ -67,7 +68,6 @@ class ControlChannel:
         self._outgoing: list[socket.socket] = []
         self._incoming: dict[int, socket.socket] = {}
         self._unread = [bytearray() for _ in self._distances]
-        self._inbox = memoryview(bytearray(_READ_BYTES))
         forks.in_child(self.close)  # or its copies of the sockets would hide this process's death
 
     def listen(self, store: Store, host: str) -> None:
@@ -205,6 +205,10 @@ class ControlChannel:
             return 0
         except OSError as error:
             raise PeerLost((self._rank - self._distances[round_]) % self._size, error) from None
+
+    @functools.cached_property
+    def _inbox(self) -> memoryview:
+        return memoryview(bytearray(_READ_BYTES))
 
     def _receive(self, round_: int) -> None:
         self._unread[round_] += self._inbox[: self._receive_into(round_, self._inbox)]
