@@ -19,12 +19,12 @@ MEASURES = {
     "mesh": "mesh:run",
     "churn": "churn:run",
     "gpu-step": "gpu_step:run",
-    "gpu-steady": "steady:large_models",
+    "gpu-memory": "steady:large_models",
     "gpu-faults": "faults:run",
 }
 CONTESTANTS = ("elf", "ddp", "torchft", "torchrun")
 
-_FOR_A_GPU = ("gpu-step", "gpu-steady", "gpu-faults", "transfer")
+_FOR_A_GPU = ("gpu-step", "gpu-memory", "gpu-faults", "transfer")
 _FOR_A_CPU = tuple(name for name in MEASURES if not name.startswith("gpu-"))
 _WITH_PEERS = {"steady", "pauses", "churn"}
 _TORCHFT_PYTHON = Path(".venv-torchft/bin/python")
@@ -36,7 +36,7 @@ def parse() -> argparse.Namespace:
     add("measures", nargs="*", metavar="MEASURE", help=f"{', '.join(MEASURES)} (default: all for the device)")
     add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     add("--trials", type=int, metavar="N", help="how often to repeat, or how many launches or faults")
-    add("--seconds", type=float, metavar="S", help="how long to time each steady heat, churn, or a resting controller")
+    add("--seconds", type=float, metavar="S", help="for a steady heat, churn, a resting controller, or all faults")
     add("--only", default="", metavar="TEXT", help="the steady heats with this in their name, or this one pause")
     add("--plain", action="store_true", help="leave the variants of elf and DDP out of the steady step")
     add("--profile", action="store_true", help="gpu-step: find the GPU's idle time, which slows the later shapes")

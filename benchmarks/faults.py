@@ -1,8 +1,10 @@
 """One job that trains a transformer through hundreds of faults: how long each holds it up, and what it leaks."""
 
+import math
 import random
 import signal
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,24 +36,39 @@ class Fault(NamedTuple):
 def run(options: Options, report: Report) -> None:
     faults: list[Fault] = []
     usages: list[list[Usage]] = []
-    chance = random.Random(0)
+    chance, began = random.Random(0), time.monotonic()
+    wanted, end = options.trials or 200, began + (options.seconds or math.inf)
+
+    def tell(news: str) -> None:
+        print(f"{time.monotonic() - began:.1f} s, {len(faults)} of {wanted} faults: {news}", file=sys.stderr)
+
+    def inflict(kind: str) -> None:
+        faults.append(_inflict(job, kind, chance))
+        tell(f"{kind}, settled in {faults[-1].ended - faults[-1].began:.2f} s")
+
     with Arena() as arena:
         job = Job(arena, "elf", workloads.small_gpt2(tiny=options.tiny), options.device, _LEASE, checksums=True)
         job.prepare(WORKERS)
         job.add(WORKERS)
-        job.settle(_CALM_STEPS)
+        tell(f"a step takes {job.settle(_CALM_STEPS):.3f} s")
         report.raw |= {"faults": faults, "usages": usages, "journal": job.journal.read()}
-        while (left := (options.trials or 200) - len(faults)) > 0:
-            job.prepare(spares := min(_SPARES, -(-left // 2)))
+        while not faults or (len(faults) < wanted and time.monotonic() < end):
+            job.prepare(spares := min(_SPARES, math.ceil((wanted - len(faults)) / 2)))
+            tell(f"{spares} spares are ready")
             for _ in range(spares):
-                faults.append(_inflict(job, chance.choice(_LOSSES), chance))
+                inflict(chance.choice(_LOSSES))
                 if len(job.members) < WORKERS:
-                    faults.append(_inflict(job, "join", chance))
-            usages.append(ask(list(job.members.values())))
-            usages[-1].insert(0, usages[-1].pop(list(job.members).index(_WITNESS)))
+                    inflict("join")
+                if time.monotonic() > end:
+                    break
+            else:  # no spare is left to hold memory
+                others = [process for number, process in job.members.items() if number != _WITNESS]
+                usages.append(ask([job.members[_WITNESS], *others]))
+                tell(f"{usages[-1][0]}")
         _require_agreement(job.journal.read())
         _show_waits(faults, job.journal.read(), report)
-        _show_growth(usages[0], usages[-1], report)
+        if len(usages) > 1:
+            _show_growth(usages[0], usages[-1], report)
 
 
 def _inflict(job: Job, kind: str, chance: random.Random) -> Fault:

@@ -43,9 +43,8 @@ class Heat:
     workload: Workload
     workers: int
     entrants: Sequence[Entrant]
-    limit: float  # for elf's step over DDP's
     seconds: float
-    memory: bool = False
+    limit: float | None = None  # for elf's step over DDP's. With none, that is not shown, and peak memory is
 
     @property
     def name(self) -> str:
@@ -54,19 +53,20 @@ class Heat:
 
 def mlps(options: Options, report: Report) -> None:
     everyone = [DDP, ELF, TORCHFT, MICRO, DETERMINISTIC, DDP_AGAIN]
-    heats = [Heat(workloads.LARGE_MLP, 2, everyone, 1.0, 18), Heat(workloads.SMALL_MLP, 2, everyone, 1.25, 8)]
+    heats = [Heat(workloads.LARGE_MLP, 2, everyone, 18, 1.0), Heat(workloads.SMALL_MLP, 2, everyone, 8, 1.25)]
     _run_heats(heats, options.trials or 2, options, report)
 
 
 def large_models(options: Options, report: Report) -> None:
+    """Peak memory, and what `deterministic` costs. A step beside DDP's would flatter elf here: see `gpu_step`."""
     gpt2, resnet = workloads.gpt2(tiny=options.tiny), workloads.resnet(tiny=options.tiny)
     # Four processes at a time, to fit in 80 GB.
     heats = [
-        Heat(gpt2, 1, [DDP, ELF, MICRO, DETERMINISTIC], 1.02, 8, memory=True),
-        Heat(resnet, 1, [DDP, ELF, MICRO, DETERMINISTIC], 1.02, 8, memory=True),
-        Heat(gpt2, 2, [DDP, ELF], 1.02, 18, memory=True),
-        Heat(resnet, 2, [DDP, ELF], 1.02, 10, memory=True),
-        Heat(gpt2, 2, [MICRO, DETERMINISTIC], 1.02, 6, memory=True),
+        Heat(gpt2, 1, [DDP, ELF, MICRO, DETERMINISTIC], 8),
+        Heat(resnet, 1, [DDP, ELF, MICRO, DETERMINISTIC], 8),
+        Heat(gpt2, 2, [DDP, ELF], 2),
+        Heat(resnet, 2, [DDP, ELF], 2),
+        Heat(gpt2, 2, [MICRO, DETERMINISTIC], 6),
     ]
     _run_heats(heats, options.trials or 1, options, report)
 
@@ -138,19 +138,19 @@ def _work(pipe: Connection, contestant: str, workload: Workload, device: torch.d
 
 
 def _show(heat: Heat, steps: dict[str, list[float]], peaks: dict[str, int], report: Report) -> None:
-    for entrant in heat.entrants:
+    for entrant in [entrant for entrant in heat.entrants if heat.limit or entrant.micro_batches]:
         own, ratio, target = steps[entrant.name], "", ""
         if entrant != DDP and entrant.against in steps:
             ratios = np.divide(own, steps[entrant.against])
             low, high = median_interval(ratios)
             overall = np.mean(own) / np.mean(steps[entrant.against])
             ratio = f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f}; means {overall:.3f}) of {entrant.against}"
-            if entrant == ELF:
+            if entrant == ELF and heat.limit:
                 target = judged(f"≤ {heat.limit:.2f} of DDP", np.median(ratios) <= heat.limit)
         if entrant == TORCHFT and ELF.name in steps:
             target = judged("elf below this", np.median(np.divide(steps[ELF.name], own)) < 1)
         report.row(f"Step: {heat.name}", entrant.name, own, "ms", ratio=ratio, target=target)
-    for entrant in heat.entrants if heat.memory else ():
+    for entrant in () if heat.limit else heat.entrants:
         ratio = target = ""
         if entrant != DDP and entrant.against in peaks:
             share = peaks[entrant.name] / peaks[entrant.against]
