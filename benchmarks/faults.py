@@ -22,8 +22,7 @@ _LOSSES = ["kill"] * 5 + ["leave", "leave", "freeze", "kill in a join"]
 _SIGNALS = {"leave": signal.SIGTERM, "freeze": signal.SIGSTOP}
 _WITNESS = WORKERS - 1  # it is never a victim, so whatever leaks adds up in it
 _SPARES = 15  # started together, while nothing is measured
-_CALM_STEPS = 3
-_LONGEST_JOIN = 0.6
+_CALM_STEPS = 2
 _LEVEL_BYTES = 48 << 20
 
 
@@ -43,7 +42,8 @@ def run(options: Options, report: Report) -> None:
         print(f"{time.monotonic() - began:.1f} s, {len(faults)} of {wanted} faults: {news}", file=sys.stderr)
 
     def inflict(kind: str) -> None:
-        faults.append(_inflict(job, kind, chance))
+        last_join = next((each.ended - each.began for each in reversed(faults) if each.kind == "join"), 0)
+        faults.append(_inflict(job, kind, chance, last_join))
         tell(f"{kind}, settled in {faults[-1].ended - faults[-1].began:.2f} s")
 
     with Arena() as arena:
@@ -71,13 +71,13 @@ def run(options: Options, report: Report) -> None:
             _show_growth(usages[0], usages[-1], report)
 
 
-def _inflict(job: Job, kind: str, chance: random.Random) -> Fault:
+def _inflict(job: Job, kind: str, chance: random.Random, join_seconds: float) -> Fault:
     time.sleep(chance.random() * 0.1)  # to any phase of a step
     began, victim = time.monotonic(), None
     if "join" in kind:
         job.add()
     if kind == "kill in a join":
-        time.sleep(chance.random() * _LONGEST_JOIN)
+        time.sleep(chance.random() * join_seconds)
     if kind != "join":
         place = chance.choice([place for place, number in enumerate(job.members) if number != _WITNESS])
         victim = job.remove(place, _SIGNALS.get(kind, signal.SIGKILL))
@@ -117,7 +117,9 @@ def _show_waits(faults: Sequence[Fault], journal: Sequence[Entry], report: Repor
         target = judged(f"≤ {limit * 1000:.0f} ms", statistics.median(values) <= limit) if limit else ""
         report.row(f"Extra wait, {kind}", "elf", values, "ms", target=target)
     report.row("Transfer in a join", "elf", transfers, "ms")
-    report.row("Pause, any fault", "elf", pauses, "ms", target=judged("≤ the lease + 1 s", max(pauses) <= _LEASE + 1))
+    report.row("Pause, any fault", "elf", pauses, "ms")
+    longest = max(gap for _, gap in commits)  # between the faults too
+    report.row("Longest pause", "elf", [longest], "ms", target=judged("≤ the lease + 1 s", longest <= _LEASE + 1))
 
 
 def _show_growth(first: Sequence[Usage], last: Sequence[Usage], report: Report) -> None:
