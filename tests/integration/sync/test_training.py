@@ -200,6 +200,20 @@ class SparseAndDenseGradientsOfOneParameter(Recipe):
 
 
 @recipe
+class GradientsThatShareMemoryOrHaveNone(Recipe):
+    def network(self):
+        return nn.ParameterList(torch.randn(size) for size in (4, 4, 1, 3, 4))
+
+    def step_options(self):
+        return {"micro_batch_size": 2}
+
+    def backward(self, batch, step):
+        (x, y), (first, second, left, right, signed) = batch, self.model
+        row = first[None] + second[None] + torch.cat([left, right])
+        step.backward(F.mse_loss((x * row).sum(1, keepdim=True) + signed.sgn().sum(), y), weight=3 * len(x))
+
+
+@recipe
 class MixedTypesAndAParameterOutsideTheModel(Recipe):
     on_gpu, in_parts, tolerance = True, True, 1e-5
 

@@ -16,7 +16,7 @@ SIZE = 10_000  # too much for the control channel, and two still share a bucket
 class Wire:
     """A group whose allreduce, like NCCL's, sees what the current stream has waited for and no more."""
 
-    size, version = 2, 2
+    size, version = 2, 1  # in which even a lone CPU bucket goes through the back end
 
     def __init__(self):
         self.sent = []

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from elf._base.tensors import is_plain
 from elf._comm.arrays import fits_control_channel
 from elf._comm.collectives import allgather_v
 from elf._comm.group import Group
@@ -58,6 +59,7 @@ class BucketedReducer:
 
     def _reset(self) -> None:
         self._loose: Gradients = {}
+        self._loose_storages: set[int] = set()
         self._filling: deque[GradBucket] = deque()
         self._arrived = [0] * len(self._parameters)
         self._awaited = [sum(map(self._expected.__getitem__, bucket.indices)) for bucket in self._buckets]
@@ -133,7 +135,7 @@ class BucketedReducer:
             return
         number = self._numbers.get(index, -1)
         if number < self._sent or gradient.is_sparse:
-            self._loose[index] = accumulate(self._loose[index], gradient) if index in self._loose else gradient
+            self._keep_loose(index, gradient)
         else:
             if (bucket := self._buckets[number]) not in self._filling:
                 self._begin_filling(bucket)
@@ -146,6 +148,23 @@ class BucketedReducer:
                 self._awaited[number] -= 1
                 if not self._awaited[number]:
                     self._send_ready()
+
+    def _keep_loose(self, index: int, gradient: torch.Tensor) -> None:
+        total = self._loose.get(index)
+        if total is None or total.is_sparse:
+            gradient = self._writable(gradient)
+        self._loose[index] = gradient if total is None else accumulate(total, gradient)
+
+    def _writable(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Autograd may give two parameters views of one gradient, or zeros that have no memory."""
+        values = gradient._values() if gradient.is_sparse else gradient  # noqa: SLF001
+        if not is_plain(values):
+            return gradient
+        storage = values.untyped_storage()._cdata  # noqa: SLF001
+        if storage in self._loose_storages or values._is_zerotensor():  # noqa: SLF001
+            return gradient.clone()
+        self._loose_storages.add(storage)
+        return gradient
 
     def _begin_filling(self, bucket: GradBucket) -> None:
         if len(self._filling) == _FILLING:
@@ -239,7 +258,7 @@ class BucketedReducer:
         return torch.sparse_coo_tensor(gathered[0].T.contiguous(), gathered[1], parameter.shape, check_invariants=False)
 
     def take_local(self) -> Gradients:
-        loose, self._loose = self._loose, {}
+        loose, self._loose, self._loose_storages = self._loose, {}, set()
         return loose
 
     def end(self, sums: Gradients, factor: float = 1.0) -> None:
