@@ -3,7 +3,8 @@
 import json
 import os
 import socket
-from concurrent.futures import Future
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from unittest.mock import Mock, patch
 
@@ -16,7 +17,7 @@ from elf._comm import group as group_module
 from elf._comm.group import Group, GroupCallbacks
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import ControllerError
-from support.harness import DEADLINE
+from support.harness import DEADLINE, wait_until
 
 HOST = "127.0.0.1"
 
@@ -163,3 +164,34 @@ def test_whatever_it_says_it_is_a_symptom_if_a_peer_is_gone(start, build_backend
     peer.set_result(start(1))
     (failure,) = failures(start(0))
     assert (failure.cause, failure.reason) == (pb.Failure.PEER, "rank 1 closed its connection")
+
+
+def test_nobody_enters_the_back_ends_build_while_a_peer_loads(start, build_backend):
+    """That build could not be interrupted."""
+    loading, loaded = Future(), Future()
+
+    def load(_device):
+        if threading.current_thread() is loading.result(DEADLINE)._thread:
+            loaded.result(DEADLINE)
+            raise RuntimeError("no kernel image")
+        loaded.set_result(None)
+
+    with patch.object(group_module, "load_backend", load):
+        healthy, broken = start(0), start(1)
+        loading.set_result(broken)
+        assert failures(broken)[0].cause == pb.Failure.OWN
+        broken.abort("it has failed")
+        assert failures(healthy)[0].cause == pb.Failure.PEER
+    build_backend.assert_not_called()
+
+
+def test_an_error_that_all_have_found_is_raised_once_all_have(start, build_backend):
+    early, late = start(0), start(1)
+    assert failures(early, late) == [None, None]
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(early.raise_together, KeyError())
+        wait_until(lambda: early.waiting or first.done())
+        assert not first.done()
+        with pytest.raises(KeyError):
+            late.raise_together(KeyError())
+        assert isinstance(first.exception(DEADLINE), KeyError)

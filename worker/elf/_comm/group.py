@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, Store
 
 from elf._base.settings import Settings
-from elf._comm.backends import Backend, BuildError, agree_on_build, build_backend, prepare_device
+from elf._comm.backends import Backend, BuildError, agree_on_build, build_backend, load_backend, prepare_device
 from elf._comm.backends.nccl import BUILD_SECONDS
 from elf._comm.backends.nccl_env import ConnectModeError
 from elf._comm.control_channel import POLL_SECONDS, ControlChannel, PeerLost
@@ -140,14 +140,16 @@ class Group:
             offer = prepare_device(self.device)
         except RuntimeError as error:
             raise BuildError(error) from None
-        # The back end's build cannot be interrupted, so enter it only with all present.
         greetings = [each.partition(b" ") for each in self._channel.allgather(b"%d %s" % (VERSION, offer))]
         self._channel.stop_listening()
         self.version = min(int(version or 1) for version, _, _ in greetings)
         agree_on_build(self.device, [offer for _, _, offer in greetings], self.rank)
         try:
+            load_backend(self.device)
+            if self.version > 1:  # the back end's build cannot be interrupted, so enter it only when all are ready
+                self._channel.allgather(b"")
             self._backend = build_backend(store, self.rank, self.size, host, self._settings)
-        except (ElfError, TimeoutError):  # the store's
+        except (ElfError, TimeoutError, PeerLost):  # the store's or the channel's
             raise
         except Exception as error:
             self._channel.probe()  # if a peer is lost, that is the cause
@@ -218,12 +220,22 @@ class Group:
             ranks[call].append(rank)
         sides = [f"rank {', '.join(map(str, those[:8]))}: {call}" for call, those in list(ranks.items())[:4]]
         reason = f"the members made different calls ({'; '.join(sides)})"
-        with suppress(CollectiveError):
-            self._gather("", b"")  # nobody breaks the group before everybody knows why
+        self._await_peers()
         self._report(
             pb.Failure(cause=pb.Failure.OWN if len(ranks[calls[self.rank]]) == 1 else pb.Failure.PEER, reason=reason)
         )
         raise CallMismatch(reason)
+
+    def raise_together(self, error: Exception) -> NoReturn:
+        """For an error that all members have found. One that went at once could fail the others' attempt before it."""
+        if self.size > 1 and self.version > 1:
+            self._await_peers()
+        raise error from None
+
+    def _await_peers(self) -> None:
+        """So that nobody breaks the group before everybody knows why."""
+        with suppress(CollectiveError):
+            self._gather("", b"")
 
     def _gather(self, call: str, payload: bytes, timeout: float | None = None) -> list[bytes]:
         messages = None

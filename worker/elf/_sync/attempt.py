@@ -154,7 +154,7 @@ class Attempt:
             if any(report.wants_hyperparameters for report in reports):
                 of_rank_0 = broadcast_value(group, hyperparameters(), 0, "the optimizer's settings")
         large = self._large.total(group, [report.large_sums for report in reports])
-        context.split.check([context.buffers.names[index] for index in changed], shared=len(working) > 1)
+        context.split.check(group, [context.buffers.names[index] for index in changed], shared=len(working) > 1)
         metrics = StepMetrics([part for report in reports for part in report.parts], large)
         assert self._sample_weight
         scaled_for = self._sample_weight * self._workload.batch_size

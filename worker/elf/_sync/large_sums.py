@@ -31,8 +31,11 @@ class LargeSums:
 
     def total(self, group: Group, reports: Sequence[Mapping[str, list[Any]]]) -> dict[str, torch.Tensor]:
         layouts: dict[str, list[Any]] = {}
-        for name, layout in (item for report in reports for item in report.items()):
-            _require_same(name, layouts.setdefault(name, layout), layout)
+        try:
+            for name, layout in (item for report in reports for item in report.items()):
+                _require_same(name, layouts.setdefault(name, layout), layout)
+        except UsageError as error:
+            group.raise_together(error)
         if self._ordered and layouts:
             return self._ordered.total(group)
         for name, (shape, kind) in layouts.items() if group.size > 1 else ():

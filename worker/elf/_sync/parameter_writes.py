@@ -81,10 +81,8 @@ class ParameterWrites:
         apart = [index for index in differing if group.rank in working and not _are_close(own[index], first[index])]
         for indices in map(json.loads, group.exchange("a verdict on those", json.dumps(apart).encode())):
             for index in indices:
-                raise UsageError(
-                    f"the forward pass changes the parameter {self._names[index]}, and differently on each member, "
-                    f"so their weights would drift apart: {_ADVICE}"
-                )
+                what = f"the forward pass changes the parameter {self._names[index]}, and differently on each member"
+                group.raise_together(UsageError(f"{what}, so their weights would drift apart: {_ADVICE}"))
         if group.rank != working[0]:
             torch._foreach_copy_(list(own.values()), list(first.values()))
 

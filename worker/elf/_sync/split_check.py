@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from elf._base.warnings import Warnings
+from elf._comm.group import Group
 from elf_proto._errors import UsageError
 
 _MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction
@@ -35,12 +36,12 @@ class SplitCheck:
         self._losses_inspected = 0
         self.is_new = True
 
-    def check(self, changed_buffers: Sequence[str], *, shared: bool) -> None:
+    def check(self, group: Group, changed_buffers: Sequence[str], *, shared: bool) -> None:
         """After an attempt's parts. It is `shared` if several members had some; all of them then raise alike."""
         self.is_new = False
         if obstacle := self._obstacle(changed_buffers):
             if shared:
-                raise UsageError(obstacle)
+                group.raise_together(UsageError(obstacle))
             self._warnings.once("this model cannot share a batch with another member", obstacle)
         if not shared:
             return

@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import Store
 
 from elf._base.settings import Settings
 from elf._comm.backends.gloo import Gloo
-from elf._comm.backends.nccl import Nccl, make_room
+from elf._comm.backends.nccl import Nccl, load_kernels, make_room
 from elf._comm.backends.nccl_env import adopt_connect_mode, offer_connect_mode
 from elf_proto import elf_pb2 as pb
 
@@ -51,6 +51,12 @@ def prepare_device(device: torch.device) -> bytes:
 def agree_on_build(device: torch.device, offers: Sequence[bytes], rank: int) -> None:
     if device.type == "cuda":
         adopt_connect_mode(offers, rank)
+
+
+def load_backend(device: torch.device) -> None:
+    """The part of a first build that needs no peer."""
+    if device.type == "cuda":
+        load_kernels(device)
 
 
 def build_backend(store: Store, rank: int, size: int, host: str, settings: Settings) -> Backend:

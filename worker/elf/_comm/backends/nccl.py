@@ -1,6 +1,7 @@
 """NCCL, for workers on a GPU."""
 
 import ctypes
+import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import HashStore, Store
 
 from elf._base.threads import call_on_pooled_thread
 from elf._comm.backends.nccl_env import set_variables
@@ -27,6 +28,14 @@ def make_room(device: torch.device) -> None:
     if torch.cuda.mem_get_info(device)[0] < _ROOM_BYTES:
         torch.cuda.set_device(device)
         torch.cuda.empty_cache()
+
+
+@functools.cache
+def load_kernels(device: torch.device) -> None:
+    """That takes up most of a process's first build, and each peer would have to abandon its own if this one died."""
+    alone = Nccl(HashStore(), 0, 1, device)
+    alone.process_group.shutdown()
+    alone.close()
 
 
 class Nccl:
@@ -66,8 +75,6 @@ class Nccl:
             if time.monotonic() > until:
                 return False
             time.sleep(1e-5)
-        if error := self.process_group.get_error().value:
-            raise RuntimeError(f"NCCL reported an error ({error})")
         return True
 
     poll_transfer = poll
@@ -80,6 +87,8 @@ class Nccl:
             if (result := work.get_future_result()).done() and result.value():
                 raise RuntimeError("NCCL reported that its work has failed")
             work.wait()
+            if error := self.process_group.get_error().value:
+                raise RuntimeError(f"NCCL reported an error ({error})")
             return True
 
     @contextmanager

@@ -5,6 +5,7 @@ in the background, and not in its first step. But a build hangs if they differ i
 it had when it first used NCCL, which is 1 if it had none.
 """
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -56,8 +57,9 @@ def adopt_connect_mode(offers: Sequence[bytes], rank: int) -> None:
     os.environ[_VARIABLE] = mode.decode()
 
 
+@functools.cache
 def _had_nccl_group() -> bool:
-    """Torch numbers them, destroyed ones too. Making one does not start NCCL."""
+    """Torch numbers them, destroyed ones and this probe too. Making one does not start NCCL."""
     set_variables()
     nccl: Any = dist.ProcessGroupNCCL
     probe = nccl(HashStore(), 0, 1)
