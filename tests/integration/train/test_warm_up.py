@@ -49,6 +49,63 @@ def test_gradients_and_generators_are_put_back():
     assert [part.flatten().tolist() for part in parts] == [[0, 1, 2, 3]]
 
 
+class Lazy(nn.Linear):
+    """Its first pass leaves a trace of every kind."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+        self.register_buffer("table", torch.zeros(1))
+        self.register_buffer("resized", torch.zeros(0))
+        self.register_buffer("cache", None, persistent=False)
+        self.is_set_up, self.by_shape, self.passes = False, {"nested": []}, torch.zeros(())
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        if not self.is_set_up:
+            self.is_set_up, self.cache, self.derived = True, self.bias.detach() * 2, self.bias.detach() * 3
+            self.table.add_(1)
+            self.resized.resize_(len(x)).fill_(len(x))
+            self.weight.register_hook(lambda gradient: gradient * 2)
+        self.by_shape["nested"].append(self.by_shape.setdefault(x.shape, self.bias.item()))
+        self.passes += 1
+        noise = torch.rand((), generator=self.generator)
+        return super().forward(x) * (self.cache + self.derived + sum(self.by_shape["nested"]) + self.passes + noise)
+
+
+def warm_up_only(model, fn, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with elf.Trainer(model, optimizer, **options) as trainer:
+        warm_up = lambda x: fn(x, optimizer)  # noqa: E731
+        return trainer.steps(torch.ones(4, 1), batch_size=4, micro_batch_size=2, warm_up=warm_up)
+
+
+def test_a_model_is_as_new_even_for_other_weights():
+    model, cold = Lazy(), Lazy()
+    warm_up_only(model, lambda x, _: model(x).sum().backward())
+    model.load_state_dict(cold.state_dict())  # as a joiner does
+    for each in (model, cold):
+        each(torch.ones(3, 1)).sum().backward()
+    torch.testing.assert_close((model.weight.grad, model.state_dict()), (cold.weight.grad, cold.state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda _, optimizer: optimizer.step(), r"take optimizer.step\(\) out"),
+        (lambda _, optimizer: optimizer.param_groups[0]["params"][1].data.add_(1), "changed the parameter bias"),
+    ],
+)
+def test_what_cannot_be_undone_is_refused(fn, words):
+    with pytest.raises(elf.UsageError, match=words):
+        warm_up_only(nn.Linear(1, 1), fn)
+
+
+def test_it_runs_with_the_algorithms_of_the_steps():
+    seen = []
+    warm_up_only(nn.Linear(1, 1), lambda *_: seen.append(torch.are_deterministic_algorithms_enabled()), deterministic=True)
+    assert seen == [True] and not torch.are_deterministic_algorithms_enabled()
+
+
 def cold_start(actor, warm):
     model, optimizer, _ = regression.build()
     seconds = [2.5 if actor.name == "joiner" else 0]

@@ -2,6 +2,7 @@
 
 A compiled graph hands over all of its gradients at its end. For DDP, `torch.compile` therefore cuts a graph into pieces
 of about a bucket each. It does so for any graph that it compiles while it finds a DDP module active.
+The user must ask for that, since a cut can fail a graph, or turn a gradient of None into zeros.
 """
 
 from collections.abc import Iterator

@@ -10,3 +10,4 @@ class LoopConfig:
     checkpoint_every: int | None
     drift_every: int | None
     balance: bool
+    split_compiled_graphs: bool

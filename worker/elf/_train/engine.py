@@ -153,7 +153,7 @@ class StepEngine:
         part = self._source.load(self._rounds.balancer, number, places)
         work.attempt.begin_part()
         self.seed("forward", self._source.step, places.start)
-        split_compiled_graphs(not self._context.deterministic)  # which sends nothing before the end
+        split_compiled_graphs(self._config.split_compiled_graphs)
         work.in_part = True
         return part
 

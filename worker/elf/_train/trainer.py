@@ -75,6 +75,7 @@ class Trainer:
         sync_frozen: bool = True,
         deterministic: bool = False,
         gradient_dtype: torch.dtype | None = None,
+        split_compiled_graphs: bool = False,
         leave_timeout: float = 25.0,
         drift_every: int | None = 100,
         check_data: bool = True,
@@ -96,6 +97,7 @@ class Trainer:
         if gradient_dtype and deterministic:
             raise UsageError("gradient_dtype rounds each member's sum, so it does not go with deterministic=True")
         self._gradient_dtype = gradient_dtype
+        self._splits_graphs = split_compiled_graphs and not deterministic  # which sends nothing before the end
         self._checkpoint_every = optional_whole_number("checkpoint_every", checkpoint_every)
         self._drift_every = optional_whole_number("drift_every", drift_every)
         self._deterministic, self._balance, self._show_progress = deterministic, balance, progress
@@ -192,6 +194,8 @@ class Trainer:
         )
         source = IndexedSource(dataset, schedule, self._training.device, loader_options)
         self._resources.callback(source.close)
+        if self._deterministic:
+            self._resources.enter_context(deterministic_algorithms())
         if warm_up is not None:
             self._warm_up(warm_up, source, micro_batch_size)
         self._engine = self._join(self._resources, source, schedule.seed, micro_batch_size)
@@ -201,7 +205,7 @@ class Trainer:
         if not callable(fn):
             raise UsageError("warm_up must be a function that runs a forward and a backward pass on a part")
         size = micro_batch_size or -(-source.batch_size // self._participant.expected_world_size())
-        with compiled_graphs_split(not self._deterministic):  # as in a step, which reuses what this compiles
+        with compiled_graphs_split(self._splits_graphs):  # as in a step, which reuses what this compiles
             run_warm_up(fn, lambda: source.load_for_trial(size), self._training)
 
     def _on_loop_left(self, exception_at: str | None) -> None:
@@ -236,8 +240,6 @@ class Trainer:
         for optimizer in training.optimizers:
             resources.enter_context(optimizer.register_step_pre_hook(self._check_update))
         resources.enter_context(register_optimizer_step_pre_hook(partial(self._note_update, threading.get_ident())))
-        if deterministic:
-            resources.enter_context(deterministic_algorithms())
 
         self._state = state
         live = training.describe_live() | source.describe_live() | self._describe_options(micro_batch_size)
@@ -249,7 +251,9 @@ class Trainer:
         self._register(JobSpec(state.description | live, source.total_steps, resumable, state.bootstrap, traits))
 
         balance = self._balance and not context.needs_even_shares
-        config = self._config = LoopConfig(seed, micro_batch_size, self._checkpoint_every, self._drift_every, balance)
+        config = self._config = LoopConfig(
+            seed, micro_batch_size, self._checkpoint_every, self._drift_every, balance, self._splits_graphs
+        )
         progress = ProgressReporter(self._telemetry, log, source.total_steps, visible=self._show_progress)
         return StepEngine(self._participant, source, context, state, self._leave_handler, progress, config, log)
 
