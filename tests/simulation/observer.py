@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from greenlet import getcurrent
 
 from elf._protocol.member import Member, Position
+from elf._state.manager import StateManager
 from elf_proto import elf_pb2 as pb
+from elf_proto._errors import CollectiveError
 from simulation.threads import current_process
 from simulation.world import require
 
@@ -128,3 +130,14 @@ class ObservedMember(Member):
             self._say("quits", failure or "")
             self._referee.quitting(self._process)
         super().quit(failure)
+
+
+class ObservedStateManager(StateManager):
+    def transfer(self, group, senders):
+        """Harm from half a transfer takes the loss of every holder as well, so the rule itself is checked."""
+        before = self.training.model.weight.clone()
+        try:
+            super().transfer(group, senders)
+        except CollectiveError:
+            require(self.is_spoiled or self.training.model.weight.equal(before), "half a transfer passes for state")
+            raise

@@ -21,6 +21,7 @@ from elf._base.gpu import GpuMonitor
 from elf._comm.backends import build_backend
 from elf._protocol.member import Member
 from elf._state import checkpoint_files
+from elf._state.manager import StateManager
 from elf._sync.bucketed import BucketedReducer
 from elf_proto._client import Client
 from elf_proto._log import get_logger
@@ -91,6 +92,7 @@ _STAND_INS = [
         ),
     ),
     (Member, observer.ObservedMember),  # the same, with the referee looking on
+    (StateManager, observer.ObservedStateManager),
 ]
 
 

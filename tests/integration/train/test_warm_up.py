@@ -101,9 +101,9 @@ def test_what_cannot_be_undone_is_refused(fn, words):
 
 
 def test_it_runs_with_the_algorithms_of_the_steps():
-    seen = []
-    warm_up_only(nn.Linear(1, 1), lambda *_: seen.append(torch.are_deterministic_algorithms_enabled()), deterministic=True)
-    assert seen == [True] and not torch.are_deterministic_algorithms_enabled()
+    seen, is_on = [], torch.are_deterministic_algorithms_enabled
+    warm_up_only(nn.Linear(1, 1), lambda *_: seen.append(is_on()), deterministic=True)
+    assert seen == [True] and not is_on()
 
 
 def cold_start(actor, warm):

@@ -160,7 +160,7 @@ class BucketedReducer:
         values = gradient._values() if gradient.is_sparse else gradient  # noqa: SLF001
         if not is_plain(values):
             return gradient
-        storage = values.untyped_storage()._cdata  # noqa: SLF001
+        storage = values.untyped_storage()._cdata
         if storage in self._loose_storages or values._is_zerotensor():  # noqa: SLF001
             return gradient.clone()
         self._loose_storages.add(storage)
