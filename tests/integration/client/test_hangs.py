@@ -16,7 +16,6 @@ import elf
 from elf._client.rendezvous import RendezvousStore
 from elf._comm import transfer
 from elf._comm.backends.gloo import Gloo
-from elf._comm.backends.nccl import Nccl
 from elf._comm.control_channel import ControlChannel
 from elf._comm.group import Group
 from elf.testing import FaultPlan
@@ -205,12 +204,16 @@ def kill_soon(actor, trainer):
     threading.Timer(0.03 if actor.device.type == "cuda" else 0.001, kill, (actor, trainer)).start()
 
 
-def trap_in_a_build(moment, device):
-    backend = Gloo if device == "cpu" else Nccl
+def before_the_back_ends_build(action, actor, trainer=None):
+    """Not a `Trap` itself, since a module cannot be pickled."""
+    Trap(elf._comm.group, "build_backend", action)(actor, trainer)
+
+
+def trap_in_a_build(moment):
     return {
         "before the control channel": Trap(ControlChannel, "connect", kill),
-        "with the others in the back end": Trap(backend, "__init__", kill),
-        "inside the back end": Trap(backend, "__init__", kill_soon),
+        "with the others in the back end": functools.partial(before_the_back_ends_build, kill),
+        "inside the back end": functools.partial(before_the_back_ends_build, kill_soon),
     }[moment]
 
 
@@ -220,7 +223,7 @@ MOMENTS = ["before the control channel", "with the others in the back end", "ins
 @pytest.mark.parametrize("moment", MOMENTS)
 @also_on_fake_nccl
 def test_a_member_dies_while_the_next_group_is_built(any_cluster, moment):
-    doomed = {("before", 2): trap_in_a_build(moment, any_cluster.device), ("after", 2): pause}
+    doomed = {("before", 2): trap_in_a_build(moment), ("after", 2): pause}
     a, b, c = start_a_join(any_cluster, {("after", 2): pause, ("after", 8): await_workers(2)}, doomed)
     assert b.exit_code() == -signal.SIGKILL
     a.resume()
@@ -231,7 +234,7 @@ def test_a_member_dies_while_the_next_group_is_built(any_cluster, moment):
 @also_on_fake_nccl
 def test_a_joiner_dies_while_its_group_is_built(any_cluster, moment):
     waits = {("after", 2): pause}
-    a, b, c = start_a_join(any_cluster, waits, waits, [trap_in_a_build(moment, any_cluster.device)])
+    a, b, c = start_a_join(any_cluster, waits, waits, [trap_in_a_build(moment)])
     assert c.exit_code() == -signal.SIGKILL
     a.resume()
     b.resume()
@@ -240,7 +243,7 @@ def test_a_joiner_dies_while_its_group_is_built(any_cluster, moment):
 
 @also_on_fake_nccl
 def test_a_member_dies_while_a_recovery_builds_its_group(any_cluster):
-    trap = trap_in_a_build("with the others in the back end", any_cluster.device)
+    trap = trap_in_a_build("with the others in the back end")
     a, _, _, d = any_cluster.start(train, [{}, {("inside", 3): kill}, {("before", 2): trap}, {}])
     assert_finished([a, d])
     assert sizes(a) == [4, 2]

@@ -33,6 +33,7 @@ def make_room(device: torch.device) -> None:
 @functools.cache
 def load_kernels(device: torch.device) -> None:
     """That takes up most of a process's first build, and each peer would have to abandon its own if this one died."""
+    torch.cuda.set_device(device)
     alone = Nccl(HashStore(), 0, 1, device)
     alone.process_group.shutdown()
     alone.close()
