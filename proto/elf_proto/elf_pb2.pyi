@@ -32,7 +32,7 @@ class Report(google.protobuf.message.Message):
     QUERIES_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello:
-        """On a stream's first message, and only there."""
+        """On a stream's first message, and again when the worker moves to its next phase."""
 
     @property
     def status(self) -> global___Status: ...
@@ -91,6 +91,8 @@ class Hello(google.protobuf.message.Message):
     HELD_STEP_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     TRAITS_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    GOES_FURTHER_FIELD_NUMBER: builtins.int
     job: builtins.str
     worker: builtins.str
     """The identity of this join. A worker that joins again takes a new one."""
@@ -107,6 +109,10 @@ class Hello(google.protobuf.message.Message):
     """The step of the state that it still has in memory from an earlier membership."""
     incarnation: builtins.str
     """The Orders.incarnation under which it got that state."""
+    phase: builtins.int
+    """Which call of steps() the worker is in, from 0. Unset if its script has only one."""
+    goes_further: builtins.bool
+    """Its script trains further than the one that finished the job, in a way that total_steps cannot show."""
     @property
     def description(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What must be equal on all members: variables, model, batch size and so on."""
@@ -129,8 +135,12 @@ class Hello(google.protobuf.message.Message):
         held_step: builtins.int = ...,
         incarnation: builtins.str = ...,
         traits: collections.abc.Iterable[global___Trait] | None = ...,
+        phase: builtins.int | None = ...,
+        goes_further: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["can_resume", b"can_resume", "description", b"description", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "total_steps", b"total_steps", "traits", b"traits", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_phase", b"_phase", "phase", b"phase"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_phase", b"_phase", "can_resume", b"can_resume", "description", b"description", "goes_further", b"goes_further", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "phase", b"phase", "total_steps", b"total_steps", "traits", b"traits", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_phase", b"_phase"]) -> typing.Literal["phase"] | None: ...
 
 global___Hello = Hello
 
@@ -389,6 +399,7 @@ class Telemetry(google.protobuf.message.Message):
     CHECKPOINT_AGE_SECONDS_FIELD_NUMBER: builtins.int
     GPU_FIELD_NUMBER: builtins.int
     SAMPLES_PER_SECOND_FIELD_NUMBER: builtins.int
+    PHASE_END_FIELD_NUMBER: builtins.int
     samples: builtins.int
     """Samples in all of the job's committed steps."""
     loss: builtins.float
@@ -402,6 +413,8 @@ class Telemetry(google.protobuf.message.Message):
     """Since this worker last published a checkpoint."""
     samples_per_second: builtins.float
     """The whole job's recent rate."""
+    phase_end: builtins.int
+    """The step at which this phase ends; 0 if that is not known."""
     @property
     def gpu(self) -> global___Gpu: ...
     def __init__(
@@ -416,9 +429,10 @@ class Telemetry(google.protobuf.message.Message):
         checkpoint_age_seconds: builtins.float | None = ...,
         gpu: global___Gpu | None = ...,
         samples_per_second: builtins.float = ...,
+        phase_end: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "checkpoint_age_seconds", b"checkpoint_age_seconds", "gpu", b"gpu", "loss", b"loss"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "checkpoint_age_seconds", b"checkpoint_age_seconds", "compute_seconds", b"compute_seconds", "gpu", b"gpu", "loss", b"loss", "pause_generation", b"pause_generation", "pause_seconds", b"pause_seconds", "samples", b"samples", "samples_per_second", b"samples_per_second", "step_seconds", b"step_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "checkpoint_age_seconds", b"checkpoint_age_seconds", "compute_seconds", b"compute_seconds", "gpu", b"gpu", "loss", b"loss", "pause_generation", b"pause_generation", "pause_seconds", b"pause_seconds", "phase_end", b"phase_end", "samples", b"samples", "samples_per_second", b"samples_per_second", "step_seconds", b"step_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds"]) -> typing.Literal["checkpoint_age_seconds"] | None: ...
     @typing.overload
@@ -485,6 +499,7 @@ class Orders(google.protobuf.message.Message):
     ALERTS_HEARD_FIELD_NUMBER: builtins.int
     RELAYS_KEYS_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Tells this job from an earlier one of the same name."""
     lease_seconds: builtins.float
@@ -498,6 +513,8 @@ class Orders(google.protobuf.message.Message):
     """The number of the worker's newest alert that is stored."""
     relays_keys: builtins.bool
     """Whether this stream takes Report.puts and Report.queries. That of an earlier release does not."""
+    phase: builtins.int
+    """For a worker that waits: the phase in which the members train. One that is behind passes over its own."""
     @property
     def verdict(self) -> global___Verdict:
         """The last verdict, for those who are in its generation."""
@@ -531,9 +548,10 @@ class Orders(google.protobuf.message.Message):
         alerts_heard: builtins.int = ...,
         relays_keys: builtins.bool = ...,
         answers: collections.abc.Iterable[global___KeyAnswer] | None = ...,
+        phase: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["dismissal", b"dismissal", "go", b"go", "proposal", b"proposal", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "answers", b"answers", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "lease_seconds", b"lease_seconds", "leave", b"leave", "proposal", b"proposal", "relays_keys", b"relays_keys", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "answers", b"answers", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "lease_seconds", b"lease_seconds", "leave", b"leave", "phase", b"phase", "proposal", b"proposal", "relays_keys", b"relays_keys", "verdict", b"verdict"]) -> None: ...
 
 global___Orders = Orders
 
@@ -878,6 +896,8 @@ class JobInfo(google.protobuf.message.Message):
     SAMPLES_PER_SECOND_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
     CHECKPOINT_AGE_SECONDS_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    PHASE_END_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """waiting, running, recovering, interrupted, finished or failed."""
@@ -894,6 +914,9 @@ class JobInfo(google.protobuf.message.Message):
     """0 unless the job is running."""
     loss: builtins.float
     checkpoint_age_seconds: builtins.float
+    phase: builtins.int
+    """From 0; unset if the job has only one. It ends at the step `phase_end`, which is 0 if that is not known."""
+    phase_end: builtins.int
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]: ...
     def __init__(
@@ -912,13 +935,17 @@ class JobInfo(google.protobuf.message.Message):
         samples_per_second: builtins.float = ...,
         loss: builtins.float | None = ...,
         checkpoint_age_seconds: builtins.float | None = ...,
+        phase: builtins.int | None = ...,
+        phase_end: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "checkpoint_age_seconds", b"checkpoint_age_seconds", "loss", b"loss"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "checkpoint_age_seconds", b"checkpoint_age_seconds", "first_shard", b"first_shard", "generation", b"generation", "loss", b"loss", "members", b"members", "name", b"name", "reason", b"reason", "samples_per_second", b"samples_per_second", "shard", b"shard", "state", b"state", "step", b"step", "total_steps", b"total_steps", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "_phase", b"_phase", "checkpoint_age_seconds", b"checkpoint_age_seconds", "loss", b"loss", "phase", b"phase"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "_phase", b"_phase", "checkpoint_age_seconds", b"checkpoint_age_seconds", "first_shard", b"first_shard", "generation", b"generation", "loss", b"loss", "members", b"members", "name", b"name", "phase", b"phase", "phase_end", b"phase_end", "reason", b"reason", "samples_per_second", b"samples_per_second", "shard", b"shard", "state", b"state", "step", b"step", "total_steps", b"total_steps", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds"]) -> typing.Literal["checkpoint_age_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_phase", b"_phase"]) -> typing.Literal["phase"] | None: ...
 
 global___JobInfo = JobInfo
 

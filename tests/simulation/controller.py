@@ -54,7 +54,8 @@ class Controller:
         stream.carry_up(self.on_disconnect)
         stream.fail()
 
-    def on_hello(self, stream, status, state):
+    def on_hello(self, stream, report, state):
+        status = report.status
         if self.job is None:
             self._close(stream)
             return
@@ -67,12 +68,15 @@ class Controller:
         self.job.on_hello(stream.hello, status, self._world.now)
         self._touch()
 
-    def on_report(self, stream, status, state):
-        worker = stream.hello.worker
+    def on_report(self, stream, report, state):
+        worker, status = stream.hello.worker, report.status
         if self._streams.get(worker) is stream:
             self._world.say("controller", "hears", worker, status)
             self._run.referee.told(self.job.record, worker, status, state)
-            self.job.on_status(worker, status, self._world.now)
+            if report.HasField("hello"):
+                self.job.on_hello(report.hello, status, self._world.now)
+            else:
+                self.job.on_status(worker, status, self._world.now)
             self._touch()
 
     def on_disconnect(self, stream):

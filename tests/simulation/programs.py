@@ -14,7 +14,7 @@ from simulation.world import require
 STEP_TIMEOUT = 6
 STALL = 10
 LEAVE_TIMEOUT = 15
-MOST_STEPS = 30
+MOST_STEPS = 100
 
 SAMPLES, BATCH_SIZE, WIDTH = 10, 4, 12
 DATA = torch.randn(SAMPLES, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -55,47 +55,76 @@ def _loss(model, x):
     return (x @ model.weight).square().mean()
 
 
+def _between_phases(weight, settings):
+    """Twice is not the same as once."""
+    weight.detach().mul_(0.9)
+    settings["lr"] *= 0.5
+
+
 @functools.cache
-def _plain_weights():
-    """Before each step of one plain process."""
-    model, optimizer = _build()
-    history = []
-    for x in (DATA.split(BATCH_SIZE) * MOST_STEPS)[: MOST_STEPS + 1]:
-        history.append(model.weight.tolist())
-        optimizer.zero_grad()
-        _loss(model, x).backward()
-        optimizer.step()
-    return history
+def _plain_state(phases, phase):
+    """Weights, momentum and rate of one plain process that is in `phase`, after a step in each of `phases`."""
+    if phase > (phases[-1] if phases else 0):
+        weight, momentum, rate = _plain_state(phases, phase - 1)
+        return weight * 0.9, momentum, rate * 0.5
+    if not phases:
+        return torch.ones(WIDTH, dtype=torch.float64), 0, 0.01
+    weight, momentum, rate = _plain_state(phases[:-1], phase)
+    x = (DATA.split(BATCH_SIZE) * MOST_STEPS)[phases.count(phase) - 1]
+    momentum = 0.9 * momentum + 2 * x.T @ (x @ weight) / len(x)
+    return weight - rate * momentum, momentum, rate
 
 
-def require_plain(weight, step, what):
-    error = max(abs(ours - plain) for ours, plain in zip(weight.tolist(), _plain_weights()[step], strict=True))
-    require(error < 1e-9, f"{what} are not those of one process at step {step}")
+def require_plain(weight, phases, phase, what):
+    error = (weight.detach() - _plain_state(tuple(phases), phase)[0]).abs().max()
+    require(error < 1e-9, f"{what} are not those of one process at step {len(phases)}")
 
 
 def with_trainer(process):
     run, faults = process.run, elf.testing.FaultPlan()
     model, optimizer = _build()
-    _plain_weights()  # now, or the Trainer would see that optimizer's steps
+    notes = elf.State(phases=())  # of each step so far, since a `break` can end one anywhere
     options = _options(process) | {"faults": faults, "leave_timeout": LEAVE_TIMEOUT, "progress": False}
     if run.checkpoints:
         options |= {"checkpoint_dir": "/", "checkpoint_every": 3}  # any folder that exists: its files are made up
-    with elf.Trainer(model, optimizer, **options) as trainer:
-        schedule = {"batch_size": BATCH_SIZE, "max_steps": process.total_steps, "shuffle": False}
-        for step in trainer.steps(torch.utils.data.TensorDataset(DATA), **schedule):
-            for (x,) in step:
-                step.backward(_loss(model, x))
-                step.add(samples=len(x))
-                _compute(process, faults, trainer.rank)
-            optimizer.step()
-            require(step.totals["samples"] == len(step.indices), "a step's totals are wrong")
-            require_plain(model.weight, step.index + 1, "the weights")
-            if step.index + 1 in run.evaluations:
-                totals = trainer.evaluate(range(5), _score, micro_batch_size=2)
-                require(totals == {"seen": [0, 1, 2, 3, 4]}, "an evaluation's result is wrong")
-            if process.mishap == "break":
-                break
-    run.referee.ended_quietly(process, model.weight, trainer.is_leader)
+    lengths = [*(length for length, _ in run.phases), process.total_steps - sum(length for length, _ in run.phases)]
+    with elf.Trainer(model, optimizer, state={"notes": notes}, **options) as trainer:
+        for phase, (length, ending) in enumerate(zip(lengths, [*(e for _, e in run.phases), None], strict=True)):
+            if phase:
+                _between_phases(model.weight, optimizer.param_groups[0])
+                sleep(run.step_time * process.world.dice.choice([0, 1, 5]))
+            schedule = {"batch_size": BATCH_SIZE, "shuffle": False, "final": ending is None}
+            schedule["max_steps"] = length if ending in (None, "limit") else None
+            for step in trainer.steps(torch.utils.data.TensorDataset(DATA), **schedule):
+                if ending == "break first" and notes.phases.count(phase) >= length:
+                    break
+                _train(process, trainer, step, model, optimizer, faults)
+                notes.phases += (phase,)
+                require(step.phase == phase and len(notes.phases) == step.index + 1, "a step is in the wrong place")
+                require_plain(model.weight, notes.phases, phase, "the weights")
+                if step.index + 1 in run.evaluations:
+                    _evaluate(trainer)
+                breaks = ending == "break" or (ending == "leader breaks" and trainer.is_leader)
+                if process.mishap == "break" or (breaks and notes.phases.count(phase) >= length):
+                    process.mishap = None if ending else process.mishap
+                    break
+    run.referee.ended_quietly(process, model.weight, notes.phases, phase, trainer.is_leader)
+
+
+def _train(process, trainer, step, model, optimizer, faults):
+    if step.index in process.run.first_evaluations:
+        _evaluate(trainer)
+    for (x,) in step:
+        step.backward(_loss(model, step.all_gather(x) if process.run.gathers else x))
+        step.add(samples=len(x))
+        _compute(process, faults, trainer.rank)
+    optimizer.step()
+    require(step.totals["samples"] == len(step.indices), "a step's totals are wrong")
+
+
+def _evaluate(trainer):
+    totals = trainer.evaluate(range(5), _score, micro_batch_size=2)
+    require(totals == {"seen": [0, 1, 2, 3, 4]}, "an evaluation's result is wrong")
 
 
 def _score(indices):

@@ -4,7 +4,8 @@
    vote), a batch commits only if all voted, and those who finish hold one state, under one leader.
 2. Nothing committed is lost: a verdict keeps whatever a member has told the controller, no holder of the newest
    state is sent away for want of one, and a job that has trained never starts afresh.
-3. Joining and leaving stop no one: no holder waits for a build at a switch, and churn alone causes no recovery.
+3. Joining and leaving stop no one: no holder waits for a build at a switch, and churn alone causes no recovery,
+   unless the job ends a phase between a joiner's go and its switch.
 4. The controller is not in the step: a job trains to its end while the controller is down.
 """
 
@@ -36,6 +37,7 @@ class Referee:
         self._ranks = {}  # who has each rank of each generation
         self._built_upon = set()  # states that a later ballot was committed on
         self._outage_began = False
+        self._missed_phase = False
         self._disbanded = False  # those who go then do not wait for each other
 
     # The controller
@@ -76,7 +78,7 @@ class Referee:
                 require(event.worker not in healthy, f"{event.worker} is put out for another's failed build")
             if event.kind == "interruption" and "came back" not in event.reason:
                 self._check_no_holder_lives()
-            if faults.weather != "storm" and not self._disbanded:
+            if faults.weather != "storm" and not (self._disbanded or self._missed_phase):
                 require(event.kind not in ("recovery", "failure"), f"a {event.kind} in a run with no fault")
         self._members = dict(record.members)
         self._stored_numbers = (0, record.verdict.number, record.go and record.go.number)
@@ -169,19 +171,23 @@ class Referee:
 
     # What users see
 
-    def logged(self, process, event):
+    def logged(self, process, event, fields):
+        self._missed_phase |= event == "joining again" and "phase" in fields["reason"]
         require("drifted" not in event, "some member's weights had to be repaired")
         if event == "leaving without a hand-over":
             self._gave_up_leaving(process)
 
     def saved(self, checkpoint):
-        require_plain(checkpoint["model"]["weight"], checkpoint["step"], "a checkpoint's weights")
+        phases = checkpoint["state"]["notes"]["phases"]
+        require(len(phases) == checkpoint["step"], "a checkpoint is from within a step")
+        require_plain(checkpoint["model"]["weight"], phases, checkpoint["phase"], "a checkpoint's weights")
 
-    def ended_quietly(self, process, weight, is_leader):
+    def ended_quietly(self, process, weight, phases, phase, is_leader):
         """The code after a Trainer's `with` block takes the weights for final."""
         step = process.state.position.step if process.state else 0
         require(process.member.finished or step >= process.total_steps, "the loop ends before the job has")
-        require_plain(weight, step, "the final weights")
+        require(len(phases) == step, "the final weights are those of another step")
+        require_plain(weight, phases, phase, "the final weights")
         # With the controller's file lost, a second run may begin before the first has saved. Only one gets the folder.
         if is_leader and self._run.checkpoints and not self._befell("lose_file"):
             require(any(file.step >= step for file in self._run.files), "the job ends with no final checkpoint")
@@ -193,7 +199,7 @@ class Referee:
             Mishap: True,
             elf.Refused: True,  # `dismissed` has judged the controller's
             elf.JobFailed: True,  # `is_over` will judge it
-            elf.Evicted: self._befell("end_early"),
+            elf.Evicted: self._befell("end_early") or (self._run.phases and self._run.faults.weather == "storm"),
             elf.CheckpointError: self._befell("lose_file") and "one job a folder" in str(error),  # see `ended_quietly`
             elf.ElfError: process.gpu_failed,
         }

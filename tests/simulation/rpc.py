@@ -64,7 +64,7 @@ class Stream(Call):
                 return
             action = controller.on_report if self.hello else controller.on_hello
             self.hello = self.hello or report.hello
-            self.carry_up(action, report.status, getcurrent().reported_state)
+            self.carry_up(action, report, getcurrent().reported_state)
             if report.puts or report.queries:
                 self.carry_up(controller.on_keys, report)
 

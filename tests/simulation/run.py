@@ -1,6 +1,7 @@
 """One job, from its first worker to its end."""
 
 import itertools
+import random
 from collections import defaultdict
 
 from greenlet import getcurrent
@@ -30,6 +31,7 @@ class Run:
         self.program = programs.with_trainer if dice.random() < 0.7 else programs.with_worker
         self.checkpoints = self.program is programs.with_trainer and dice.random() < 0.8
         self.sums_on_channel = seed % 4 == 0  # as on the CPU
+        self._plan_long_run(random.Random(f"long run {seed}"))
         self.processes, self.threads = [], []
         # What processes share.
         self.listeners, self.communicators, self.files, self.ballots = {}, defaultdict(Communicator), {}, {}
@@ -38,6 +40,15 @@ class Run:
         self.referee = Referee(self)
         self.faults = Faults(self)
         self.controller = Controller(self)
+
+    def _plan_long_run(self, dice):
+        """`phases` has the length of each but the last, and how it ends."""
+        is_long = self.program is programs.with_trainer and dice.random() < 0.5
+        ends = sorted(dice.sample(range(1, self.total_steps), min(dice.randint(1, 2), self.total_steps - 1)))
+        endings = ["limit", "limit", "break", "break first", "leader breaks"]
+        self.phases = [(b - a, dice.choice(endings)) for a, b in itertools.pairwise([0, *ends]) if is_long]
+        self.first_evaluations = {step for step in range(self.total_steps) if is_long and dice.random() < 0.2}
+        self.gathers = is_long and dice.random() < 0.3
 
     def play(self):
         """Raises `Violation` if a promise is broken or the job does not end."""

@@ -35,7 +35,7 @@ class _Log:
 
     def info(self, event, **fields):
         self._process.world.say(self._process.name, "logs:", event, fields)
-        self._process.run.referee.logged(self._process, event)
+        self._process.run.referee.logged(self._process, event, fields)
 
     warning = error = info
 

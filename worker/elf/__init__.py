@@ -3,7 +3,7 @@
 from elf import testing
 from elf._base.gpu import device
 from elf._replica import State
-from elf._state.checkpoints import load_checkpoint
+from elf._state.reading import checkpoints, load_checkpoint
 from elf._train.step import Step
 from elf._train.trainer import Trainer
 from elf._worker import Batch, Variable, Worker
@@ -35,6 +35,7 @@ __all__ = [
     "UsageError",
     "Variable",
     "Worker",
+    "checkpoints",
     "create_controller",
     "device",
     "load_checkpoint",

@@ -1,4 +1,4 @@
-"""Jobs, events and errors in a terminal."""
+"""Jobs, events, checkpoints and errors in a terminal."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ from rich.text import Text
 
 from elf_controller._server.views import to_jsonable
 from elf_proto import elf_pb2 as pb
+from elf_proto._checkpoints import Checkpoint
 from elf_proto._log import printable
 
 _STYLES = {
@@ -49,6 +50,16 @@ def show_events(events: Iterable[pb.Event], as_json: bool) -> None:
             console.print(_event(event))
 
 
+def show_checkpoints(files: Sequence[Checkpoint], as_json: bool) -> None:
+    for file in files:
+        if as_json:
+            print(json.dumps({"step": file.step, "run_id": file.run_id, "path": str(file.path)}))
+        else:
+            print(f"step {file.step:<{len(str(files[-1].step))}}  {printable(str(file.path))}")
+    if not (files or as_json):
+        print("no checkpoints")
+
+
 def _event(event: pb.Event) -> Text:
     return Text.assemble(
         (time.strftime("%Y-%m-%d %H:%M:%S  ", time.localtime(event.time)), "dim"),
@@ -63,7 +74,8 @@ def _jobs(jobs: Sequence[pb.JobInfo]) -> Text:
 
 
 def _job(job: pb.JobInfo) -> Iterator[Text]:
-    facts = [f"step {job.step}" + (f" of {job.total_steps}" if job.total_steps else "")]
+    facts = [f"phase {job.phase}"] if job.HasField("phase") else []
+    facts.append(f"step {job.step}" + (f" of {end}" if (end := job.total_steps or job.phase_end) else ""))
     facts += [f"generation {job.generation}", f"{job.shard} shards"]
     if job.samples_per_second:
         facts.append(f"{job.samples_per_second:,.1f} samples/s")

@@ -9,6 +9,7 @@ The rules (docs/design.md gives the reasons):
   verdict keeps those who have the state at the highest count of ballots heard of, or a vote just below it.
 - Nothing counts that comes from before the last verdict, or from a worker that was evicted.
 - A silent member is evicted only in favour of a live holder, or after a long time.
+- A worker joins only in the phase that the members are in. One that is behind is told so, and keeps its place.
 - The job finishes when a member's loop has ended at that highest count. The oldest such member leads.
 
 A message costs the same however many workers there are. Only a decision looks at them all.
@@ -51,6 +52,8 @@ class Job:
         self._leaving = set(record.removals)
         self._staying = self._staying_members()
         self._disband = False
+        self._announced_phase = 0
+        self.has_phases = False
         if record.stage is Stage.RUNNING:
             for worker in record.members:
                 self._leases.renew(worker, now)
@@ -59,12 +62,19 @@ class Job:
     def proposal(self) -> Generation | None:
         return self._proposals.open
 
+    @property
+    def phase(self) -> int:
+        """It is not stored: after a restart the members' hellos have it."""
+        return self._wait_list.phase
+
     # What goes in
 
     def on_hello(self, hello: pb.Hello, status: pb.Status, now: float) -> None:
-        """A worker has opened a stream, for the first time or again."""
+        """A worker has opened a stream, for the first time or again, or has moved to its next phase."""
         worker = hello.worker
         self._outbox.notify([worker])
+        if worker in self.workers and hello.phase >= max(self.workers[worker].hello.phase, 1):
+            self._on_next_phase(hello)
         if worker in self.record.members:
             self.workers.setdefault(worker, WorkerState(hello))
             self._unheard.discard(worker)
@@ -142,6 +152,8 @@ class Job:
                 orders.go.CopyFrom(record.go.assignment(worker))
         elif worker not in self._wait_list:
             orders.dismissal.CopyFrom(self._outbox.dismissal(worker) or pb.Dismissal(reason=UNKNOWN))
+        else:
+            orders.phase = self._announced_phase
         return orders
 
     def open_generations(self) -> set[int]:
@@ -196,9 +208,10 @@ class Job:
             self._fail("no_state", f"no worker has the state of step {record.step}, and none has a checkpoint")
             return
         record.stage, record.total_steps, record.ballots = Stage.RUNNING, hello.total_steps, 0
+        self._wait_list.phase, self.has_phases = hello.phase, hello.HasField("phase")
         self._add_members([hello.worker])
-        self._refuse_misfits(self._wait_list)
-        self._add_members(list(self._wait_list))
+        self._refuse_misfits(self._wait_list.in_phase())
+        self._add_members(self._wait_list.in_phase())
         self._recovery = Recovery(record, self._leases)
         kind = "resume" if record.trained else "start"
         self._issue_verdict(kind.upper(), list(record.members), 1, f"{hello.name} {kind}s the job")
@@ -220,6 +233,30 @@ class Job:
             self._wait_list.remove(worker)
             self.record.members[worker] = self.workers[worker].hello.name
 
+    # Phases
+
+    def _on_next_phase(self, hello: pb.Hello) -> None:
+        if hello.phase > self.workers[hello.worker].hello.phase and hello.worker in self._wait_list:
+            self._wait_list.mark_busy(hello.worker)
+            if self.proposal and hello.worker in self.proposal:
+                self._proposals.withdraw()
+        self.workers[hello.worker].enter_phase(hello)
+
+    def _follow_phase(self, holder: pb.Hello) -> None:
+        self.has_phases |= holder.HasField("phase")
+        if holder.phase > self.phase:
+            self._wait_list.phase = holder.phase
+            if self.proposal and self.proposal.joiners:
+                self._proposals.withdraw()
+
+    def _announce_phase(self) -> None:
+        """Only while the job is known to have its state, since no script can go back to a phase that it has passed."""
+        record = self.record
+        phase = self.phase if record.stage is Stage.RUNNING and record.ballots and not record.fence else 0
+        if phase != self._announced_phase:
+            self._announced_phase = phase
+            self._outbox.notify(self._wait_list)
+
     # Members
 
     def _on_member_status(self, worker: str, status: pb.Status) -> None:
@@ -234,6 +271,8 @@ class Job:
             self._mark_leaving(worker)
         if status.generation >= record.verdict.number:
             record.advance(status)
+            if status.holder:
+                self._follow_phase(self.workers[worker].hello)
             if record.step and not record.trained:
                 record.trained = True
                 self._outbox.mark_dirty()
@@ -300,6 +339,7 @@ class Job:
             self._bootstrap(hello)
         if record.stage is Stage.RUNNING and (reason := self._hangs.of_whole_job(record, self._recovery.reports)):
             self._fail("hang", reason)
+        self._announce_phase()
         if record.stage is not Stage.RUNNING:
             return
         if built := self._proposals.take_built():

@@ -28,6 +28,7 @@ class WaitList:
 
     def __init__(self, record: JobRecord) -> None:
         self._record = record
+        self.phase = 0  # the job's. Those who are in another are passed over
         self._waiting: dict[str, _Entry] = {}
         self._ready: dict[str, _Entry] = {}  # those of them that are asking for a batch
 
@@ -50,7 +51,7 @@ class WaitList:
             return pb.Dismissal.RELEASED, "it left before it had joined"
         if not self.job_is_blank() and (mismatch := difference(hello.description, record.description, "the job")):
             return pb.Dismissal.REFUSED, mismatch
-        goes_further = record.total_steps and not 0 < hello.total_steps <= record.total_steps
+        goes_further = hello.goes_further or (record.total_steps and not 0 < hello.total_steps <= record.total_steps)
         if record.stage is Stage.FINISHED and not (hello.can_resume and goes_further):
             return pb.Dismissal.FINISHED, f"the job finished at step {record.step}"
         if record.stage is Stage.FAILED and (record.crash_loop or not hello.can_resume):
@@ -69,12 +70,18 @@ class WaitList:
     def mark_ready(self, worker: str) -> None:
         self._ready[worker] = self._waiting[worker]
 
+    def mark_busy(self, worker: str) -> None:
+        self._ready.pop(worker, None)
+
     def remove(self, worker: str) -> None:
         self._waiting.pop(worker, None)
         self._ready.pop(worker, None)
 
     def ready(self) -> list[str]:
-        return list(self._ready)
+        return [worker for worker, entry in self._ready.items() if entry.hello.phase == self.phase]
+
+    def in_phase(self) -> list[str]:
+        return [worker for worker, entry in self._waiting.items() if entry.hello.phase == self.phase]
 
     def has_state(self) -> bool:
         return any(entry.hello.held_step for entry in self._waiting.values())
@@ -100,10 +107,14 @@ class WaitList:
         return {worker: reason for worker, hello in hellos.items() if (reason := self._misfit(hello, traits))}
 
     def _misfit(self, hello: pb.Hello, traits: Sequence[pb.Trait]) -> str | None:
-        if hello.total_steps != self._record.total_steps:
-            ours, theirs = hello.total_steps or "no end", self._record.total_steps or "no end"
-            return f"epochs and max_steps come to {ours} here, but {theirs} in the job"
-        return trait_difference(hello.traits, traits, "the job")
+        ours, theirs, found = (
+            hello.total_steps,
+            self._record.total_steps,
+            trait_difference(hello.traits, traits, "the job"),
+        )
+        if ours != theirs and ((ours and theirs) or not found):  # a script with phases gives no total
+            return f"epochs and max_steps come to {ours or 'no end'} here, but {theirs or 'no end'} in the job"
+        return found
 
     def doubts(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
         """The same for differences that may be harmless."""
@@ -114,8 +125,8 @@ class WaitList:
 
     def next_joiners(self) -> list[str]:
         """Those whose builds keep failing go last and alone, so that none is refused for another's fault."""
-        trusted = [worker for worker, entry in self._ready.items() if entry.strikes < _STRIKES_TO_GO_ALONE]
-        return trusted or self.ready()[:1]
+        ready = self.ready()
+        return [worker for worker in ready if self._ready[worker].strikes < _STRIKES_TO_GO_ALONE] or ready[:1]
 
     def pardon(self) -> None:
         """The failed builds so far were a member's fault."""

@@ -21,6 +21,13 @@ class WorkerState:
     def __post_init__(self) -> None:
         self.hello = bounded(self.hello)  # without the description, which can be large; the job keeps its own
 
+    def enter_phase(self, hello: pb.Hello) -> None:
+        """Takes a later hello. In place, since the wait list has the same object."""
+        own = self.hello
+        own.phase, own.held_step, own.can_resume = hello.phase, min(hello.held_step, own.held_step), hello.can_resume
+        del own.traits[:]
+        own.traits.extend(bounded(hello).traits)
+
     def hear_alerts(self, alerts: Iterable[pb.Alert], outbox: Outbox) -> None:
         """Makes events of the new ones. One whose acknowledgement a restart has lost is heard twice."""
         for alert in alerts:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from elf_proto import elf_pb2 as pb
+from elf_proto._limits import MAX_COUNT
 
 MAX_POINTS = 600
 MAX_EVENTS = 200
@@ -34,6 +35,7 @@ class History:
         self.samples_per_second = 0.0
         self.loss: float | None = None
         self.checkpoint_time: float | None = None
+        self.phase_end = 0
         self.points: list[Point] = []
         self.events: deque[pb.Event] = deque(earlier, maxlen=MAX_EVENTS)
         self.longest_pause = 0.0
@@ -48,6 +50,8 @@ class History:
         """Takes a report from a worker that has the job's state."""
         if telemetry.samples > self._samples:
             self._samples, self._advanced = telemetry.samples, now
+        if telemetry.samples == self._samples:  # not from one that is still in the phase before
+            self.phase_end = min(telemetry.phase_end, MAX_COUNT)
         if 0 < telemetry.samples_per_second < math.inf:
             # Workers measure steps that have ended. One that drags on must bring the rate down too.
             usual, waited = max(1.0, 2 * telemetry.step_seconds), now - self._advanced

@@ -21,6 +21,7 @@ _GAUGES = {
     "elf_members": "Workers that are training in the job.",
     "elf_step": "Committed steps.",
     "elf_planned_steps": "The step at which the job ends, if it has a set end.",
+    "elf_phase": "The phase that the job is in, from 0, if it has several.",
     "elf_generation": "The number of the current member list.",
     "elf_samples_per_second": "The whole job's recent rate.",
     "elf_loss": "The loss of a recent step.",
@@ -102,6 +103,8 @@ def _job_readings(job: pb.JobInfo) -> Iterator[Reading]:
     yield "elf_samples_per_second", {}, job.samples_per_second
     if job.total_steps:
         yield "elf_planned_steps", {}, job.total_steps
+    if job.HasField("phase"):
+        yield "elf_phase", {}, job.phase
     if job.HasField("loss"):
         yield "elf_loss", {}, job.loss
     if job.HasField("checkpoint_age_seconds"):

@@ -61,7 +61,10 @@ class JobRuntime:
     def receive(self, connection: WorkerConnection, report: pb.Report) -> None:
         if self._is_current(connection):
             self._add_telemetry(connection.worker, report)
-            self.job.on_status(connection.worker, bounded(report.status), time.monotonic())
+            if report.HasField("hello") and report.hello.worker == connection.worker and report.hello.phase:
+                self.job.on_hello(report.hello, bounded(report.status), time.monotonic())
+            else:
+                self.job.on_status(connection.worker, bounded(report.status), time.monotonic())
             self._relay_keys(connection, report)
             self._on_input(self)
 

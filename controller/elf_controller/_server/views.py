@@ -36,6 +36,8 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
         generation=record.current.number,
         step=record.step,
         total_steps=record.total_steps,
+        phase=job.phase if job.has_phases else None,
+        phase_end=history.phase_end if job.has_phases else 0,
         shard=record.shard,
         first_shard=record.first_shard,
         workers=workers,

@@ -47,7 +47,7 @@ def test_no_flipped_bit_loads_as_other_values(folder):
 
 def test_a_newer_format_is_an_error_and_not_damage(folder):
     shutil.copytree(FORMAT_1, folder)
-    torch.save({"format": 2}, folder / "step-000000011-a-b.pt")
+    torch.save({"format": 3}, folder / "step-000000011-a-b.pt")
     with pytest.raises(elf.CheckpointError, match="needs a newer release"):
         elf.load_checkpoint(folder)
 

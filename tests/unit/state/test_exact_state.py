@@ -18,6 +18,7 @@ from elf._data.indexed import IndexedSource
 from elf._data.schedule import BatchSchedule
 from elf._state import manager
 from elf._state.checkpoints import Checkpointer
+from elf._state.resume import Resume
 from elf._state.training_state import TrainingState
 from elf_proto._log import get_logger
 
@@ -65,7 +66,9 @@ class Script:
         source = IndexedSource(range(4), BatchSchedule(4, batch_size=1), CPU, {})
         log = get_logger()
         self.checkpointer = Checkpointer(folder, log, lambda: None)
-        self.state = manager.StateManager(training, source, self.checkpointer, log, portable=True, samples=[])
+        resume = Resume(self.checkpointer, None, log)
+        self.state = manager.StateManager(training, self.checkpointer, resume, log, portable=True)
+        self.state.begin_phase(source, seed=0, final=True)
 
     def train(self, draw):
         """Changes all that training may."""

@@ -41,7 +41,7 @@ def step(reducer, wire, forward):
 
 def make(device):
     model = nn.ParameterList(torch.ones(SIZE, device=device) for _ in range(2))
-    return model, BucketedReducer(model, list(model), keep_local=False), Wire()
+    return model, BucketedReducer(list(model), set(range(len(model))), keep_local=False), Wire()
 
 
 @pytest.mark.gpu

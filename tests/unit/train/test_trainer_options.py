@@ -22,7 +22,7 @@ def linear(*others):
     ("model", "options", "message"),
     [
         (lambda: nn.DataParallel(linear()), {}, "pass the plain model"),
-        (lambda: linear(nn.SyncBatchNorm(1)), {}, "use BatchNorm with micro_batch_size, or GroupNorm"),
+        (lambda: linear(nn.SyncBatchNorm(1, process_group=object())), {}, "leave its process_group out"),
         (lambda: linear(nn.Linear(1, 1, device="meta")), {}, r"several devices \(cpu, meta\): use model.to"),
         (lambda: linear(nn.LazyLinear(1)), {}, "run one forward pass"),
         (linear, {"state": {"best": 0.5}}, "put plain values in elf.State"),

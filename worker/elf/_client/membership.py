@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from elf._base.settings import Settings
 from elf._client.groups import GroupPool
-from elf._client.participant import Round
+from elf._client.participant import PhaseIsOver, Round
 from elf._client.rendezvous import own_address
 from elf._client.stream import ControllerStream, StreamCallbacks
 from elf._client.telemetry import Telemetry
@@ -25,7 +25,14 @@ from elf_proto._log import get_logger
 _WAKE_SECONDS = 0.1
 _FAREWELL_SECONDS = 2.0
 _FIRST_HEARTBEAT_SECONDS = 0.1
-_OPENING = struct.Struct("<3Q")  # the count of ballots, and the position, at which a generation begins
+_OPENING = struct.Struct("<3Q")  # the count of ballots, and the position, at which a generation begins; then any phase
+
+
+class OtherPhase(Exception):
+    """The generation that this worker was to join is in another phase. The job moved on as it was being built."""
+
+    def __init__(self, phase: int) -> None:
+        self.phase = phase
 
 
 class Membership:
@@ -35,6 +42,7 @@ class Membership:
         self, client: Client, hello: pb.Hello, settings: Settings, telemetry: Telemetry, faults: FaultPlan | None
     ) -> None:
         self.member = Member()
+        self._hello = hello
         self._client, self._settings, self._telemetry = client, settings, telemetry
         self._log = get_logger(worker=settings.name)
         self._lock = threading.Condition()
@@ -46,7 +54,7 @@ class Membership:
         self._leaving_since = math.inf
         callbacks = StreamCallbacks(self._report, self._heartbeat_seconds, self._on_orders, self._on_disconnect)
         with self._lock:
-            self._stream = ControllerStream(client, hello, callbacks)
+            self._stream = ControllerStream(client, callbacks)
 
     def connect(self, timeout: float) -> None:
         """Waits for the controller's first answer."""
@@ -61,6 +69,14 @@ class Membership:
             with self._lock:
                 self._groups.listen_on(host)
                 self._sync()
+
+    def enter_phase(self, hello: pb.Hello) -> None:
+        hello.worker = self._hello.worker
+        with self._lock:
+            self._hello = hello
+            self.member.pass_phase()
+            self._sync()
+        self._stream.report_now()
 
     # Rounds, on the training thread
 
@@ -82,7 +98,10 @@ class Membership:
                 member.request_rank()
                 self._sync()
             if not (ready := group()):
-                self._wait(lambda: gone() or group() is not None)
+                self._wait(lambda: gone() or group() is not None or member.is_behind(self._hello.phase))
+            if member.is_behind(self._hello.phase) and not gone():
+                member.pass_phase()
+                raise PhaseIsOver
             return None if gone() else ready or group()
 
     def bootstrapped(self, position: Position) -> None:
@@ -97,8 +116,13 @@ class Membership:
         if joiners:
             # A joiner is here before the others have finished their step, and rank 0 may have been loading.
             timeout = None if member.holder else self._settings.join_timeout
-            opening = group.exchange("a new generation", _OPENING.pack(member.ballots, *member.position), timeout)
-            ballots, step, shard = _OPENING.unpack(opening[0])
+            own = _OPENING.pack(member.ballots, *member.position) + (
+                b"%d" % phase if (phase := self._hello.phase) else b""
+            )
+            opening = group.exchange("a new generation", own, timeout)[0]
+            if (jobs_phase := int(opening[_OPENING.size :] or 0)) != phase:
+                raise OtherPhase(jobs_phase)
+            ballots, step, shard = _OPENING.unpack_from(opening)
             with self._lock:
                 member.catch_up(ballots, Position(step, shard))
         self._opened, verdict = group.generation, member.verdict
@@ -242,9 +266,9 @@ class Membership:
                 self.member.on_stuck(stack)
                 self._stream.report_now()
 
-    def _report(self) -> pb.Report:
+    def _report(self) -> tuple[pb.Hello, pb.Report]:
         with self._lock:
-            return pb.Report(status=self.member.status(), telemetry=self._telemetry.snapshot())
+            return self._hello, pb.Report(status=self.member.status(), telemetry=self._telemetry.snapshot())
 
     def _heartbeat_seconds(self) -> float:
         # Large jobs beat more slowly, to spare the controller.

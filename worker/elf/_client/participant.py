@@ -8,6 +8,10 @@ from elf._protocol.member import Outcome, Position
 from elf_proto import elf_pb2 as pb
 
 
+class PhaseIsOver(Exception):
+    """The job is in a later phase than this worker, which has none of its state."""
+
+
 class JobSpec(NamedTuple):
     """What a worker tells the controller about its job."""
 
@@ -15,9 +19,12 @@ class JobSpec(NamedTuple):
     total_steps: int = 0
     has_checkpoints: bool = False
     # Called on the member that starts or resumes the job. Takes the position of the state in memory, if any, and
-    # returns that of the state which it has set up; None for fresh weights.
+    # returns that of the state which it has set up; None for fresh weights. It may raise `PhaseIsOver`.
     bootstrap: Callable[[Position | None], Position | None] = lambda held: held
     traits: Sequence[pb.Trait] = ()
+    phase: int | None = None  # None if the script has only one
+    # Asked if the job has finished, and `total_steps` is no further: whether this script has more to train even so.
+    goes_further: Callable[[], bool] = lambda: False
 
 
 class Round(NamedTuple):
@@ -56,12 +63,19 @@ class Participant(Protocol):
         """A guess, before it joins, at how many it will share its first batch with, itself included."""
 
     def join(self, spec: JobSpec) -> None:
-        """Returns once the controller has registered it, or raises why it has not."""
+        """Returns once the controller has registered it, or raises why it has not. Call it again for each phase."""
+
+    def is_behind(self, phase: int) -> bool:
+        """Whether the members are known to be past that phase, and this one is not among them."""
+
+    def pass_phase(self) -> None:
+        """After `PhaseIsOver`. It keeps its place in the queue, and nobody waits for it until it has joined again."""
 
     def begin(self, *, training: bool) -> Round | None:
         """Waits for a group to work in. None if there is no further round for it.
 
-        Only a training round can begin with a change of members, or with its return from an eviction.
+        Only a training round can begin with a change of members, or with its return from an eviction. Only
+        that can raise `PhaseIsOver`.
         """
 
     def commit(self, round_: Round, position: Position | None = None) -> bool:

@@ -12,8 +12,8 @@ from elf._base import forks
 from elf._base.settings import Settings
 from elf._client.description import within_limit
 from elf._client.hangs import HangDetector
-from elf._client.membership import Membership
-from elf._client.participant import JobSpec, Round
+from elf._client.membership import Membership, OtherPhase
+from elf._client.participant import JobSpec, PhaseIsOver, Round
 from elf._client.telemetry import Telemetry
 from elf._client.watchdog import GpuHealth, LeaveRequest, Watchdog
 from elf._comm.backends import library_versions
@@ -110,6 +110,9 @@ class Session:
 
     def join(self, spec: JobSpec) -> None:
         self._spec, settings, resources = spec, self._settings, self._resources
+        if self._newest:
+            self._membership.enter_phase(self._hello(settings.initial_workers))
+            return
         address = settings.controller or resources.enter_context(create_controller()).address
         self._client = resources.enter_context(closing(Client(address)))
         forks.in_child(self._disown)
@@ -117,12 +120,23 @@ class Session:
         self._gpu = resources.enter_context(closing(GpuHealth(settings.device, self._telemetry)))
         resources.enter_context(closing(Watchdog(self._watch)))
         self._register(settings.initial_workers, settings.connect_timeout)
+        if self.outcome is Outcome.TOO_LATE and spec.goes_further():
+            self._membership.close(patience=0)
+            self._register(settings.initial_workers, settings.connect_timeout, goes_further=True)
 
-    def _register(self, initial_workers: int, timeout: float) -> None:
+    def is_behind(self, phase: int) -> bool:
+        return self._newest is not None and self._member.is_behind(phase)
+
+    def pass_phase(self) -> None:
+        self._held = None
+        self._hang.disarm()
+        if self._newest:
+            self.join(self._spec._replace(phase=(self._spec.phase or 0) + 1, traits=()))
+
+    def _hello(self, initial_workers: int) -> pb.Hello:
         held = self._held
-        hello = pb.Hello(
+        return pb.Hello(
             job=self._settings.job,
-            worker=uuid.uuid4().hex,
             name=self._settings.name,
             host=socket.gethostname(),
             description=within_limit(self._spec.description),
@@ -132,7 +146,12 @@ class Session:
             held_step=held.position.step if held else 0,
             incarnation=held.incarnation if held else "",
             traits=[*library_versions(self._settings.device), *self._spec.traits][:MAX_LIST_ENTRIES],
+            phase=self._spec.phase,
         )
+
+    def _register(self, initial_workers: int, timeout: float, *, goes_further: bool = False) -> None:
+        hello = self._hello(initial_workers)
+        hello.worker, hello.goes_further = uuid.uuid4().hex, goes_further
         self._newest = Membership(self._client, hello, self._settings, self._telemetry, self._faults)
         if reason := self._leave_request.reason:
             self._membership.leave(reason)
@@ -143,13 +162,29 @@ class Session:
         member = self._member
         assert member.dismissal
         reason = member.dismissal.reason
-        self._fruitless_joins = 0 if member.holder else self._fruitless_joins + 1
-        if self._fruitless_joins >= _MAX_FRUITLESS_JOINS:
-            raise Refused(f"this worker was evicted {_MAX_FRUITLESS_JOINS} times before it had the state: {reason}")
+        self._count_join(reason)
         self._log.warning("evicted, and joining again", reason=reason)
         if member.holder and not member.bootstrap:
             self._held = _HeldState(member.position, member.incarnation)
         self._join_again()
+
+    def _count_join(self, reason: str) -> None:
+        self._fruitless_joins = 0 if self._member.holder else self._fruitless_joins + 1
+        if self._fruitless_joins >= _MAX_FRUITLESS_JOINS:
+            raise Refused(f"this worker was evicted {_MAX_FRUITLESS_JOINS} times before it had the state: {reason}")
+
+    def _queue_again(self, jobs_phase: int) -> None:
+        """The new membership comes first, so that a last holder who is leaving still sees someone to hand over to."""
+        old, reason = self._membership, f"the job is in phase {jobs_phase}, and this worker in {self._spec.phase or 0}"
+        self._count_join(reason)
+        self._log.info("joining again", reason=reason)
+        old.leave(reason)
+        try:
+            self._register(1, self._settings.controller_timeout)
+        finally:
+            old.close(patience=0)
+        if jobs_phase > (self._spec.phase or 0):
+            raise PhaseIsOver
 
     def start_over(self, reason: str) -> None:
         self._log.warning("joining again", reason=reason)
@@ -186,7 +221,7 @@ class Session:
                     return None
                 self._rejoin()
                 continue
-            with suppress(CollectiveError):
+            try:
                 if self._member.bootstrap:
                     self._bootstrap(resume=self._member.bootstrap.kind == pb.Verdict.RESUME)
                 if self._membership.open_generation(group):
@@ -194,10 +229,14 @@ class Session:
                 if round_ := self._membership.begin(group):
                     self._hang.restart()
                     return round_
+            except CollectiveError:
+                pass
+            except OtherPhase as other:
+                self._queue_again(other.phase)
 
     def _bootstrap(self, *, resume: bool) -> None:
         position = self._spec.bootstrap(self._held.position if self._held else None)
-        if position is None and resume:
+        if position is None and (resume or self._spec.phase):
             reason = "no worker that has the job's state is left, and there is no checkpoint"
             self._membership.quit(pb.Failure(cause=pb.Failure.NO_STATE, reason=reason))
             raise JobFailed(f"the job {self._settings.job!r} has stopped: {reason}")

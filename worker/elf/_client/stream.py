@@ -20,7 +20,7 @@ _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.Statu
 
 
 class StreamCallbacks(NamedTuple):
-    report: Callable[[], pb.Report]
+    report: Callable[[], tuple[pb.Hello, pb.Report]]  # the hello is a new object whenever it has changed
     heartbeat_seconds: Callable[[], float]
     on_orders: Callable[[pb.Orders], None]
     on_disconnect: Callable[[], None]
@@ -29,12 +29,12 @@ class StreamCallbacks(NamedTuple):
 class ControllerStream:
     """Keeps one identity's stream open, on a thread, until it is dismissed or closed."""
 
-    def __init__(self, client: Client, hello: pb.Hello, callbacks: StreamCallbacks) -> None:
+    def __init__(self, client: Client, callbacks: StreamCallbacks) -> None:
         self.down_since: float | None = time.monotonic()
         self.error = ControllerError(f"no controller answers at {client.address}")
         self.rejected = False  # for good, and `error` says why
         self.relay = KeyRelay(self.report_now)  # a new one for each call
-        self._client, self._hello, self._callbacks = client, hello, callbacks
+        self._client, self._callbacks = client, callbacks
         self._answered = self._failed = False
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # true for a report, false for the call's end
         self._call: Any = None
@@ -84,16 +84,17 @@ class ControllerStream:
             self._callbacks.on_orders(orders)
 
     def _reports(self, wakeups: "queue.SimpleQueue[bool]", relay: KeyRelay) -> Iterator[pb.Report]:
-        first = self._callbacks.report()
-        first.hello.CopyFrom(self._hello)
-        yield first
+        said = None
         while True:
+            hello, report = self._callbacks.report()
+            if said:
+                relay.fill(report)
+            if hello is not said:
+                report.hello.CopyFrom(said := hello)
+            yield report
             with suppress(queue.Empty):
                 going_on = wakeups.get(timeout=self._callbacks.heartbeat_seconds())
                 while going_on and not wakeups.empty():
                     going_on = wakeups.get()
                 if not going_on:
                     return
-            report = self._callbacks.report()
-            relay.fill(report)
-            yield report

@@ -11,7 +11,7 @@ class Telemetry:
     """Plain numbers, so that any thread can record or read one without a lock."""
 
     def __init__(self) -> None:
-        self._samples = self._batch_size = 0
+        self._samples = self._batch_size = self._phase_end = 0
         self._loss: float | None = None
         self._step_seconds = self._compute_seconds = 0.0
         self._checkpointed_at: float | None = None
@@ -37,6 +37,9 @@ class Telemetry:
         self._samples, self._batch_size = samples_so_far, batch_size
         self._compute_seconds = _smooth(self._compute_seconds, compute_seconds)
 
+    def record_phase_end(self, step: int) -> None:
+        self._phase_end = step
+
     def record_loss(self, loss: float) -> None:
         self._loss = loss
 
@@ -54,6 +57,7 @@ class Telemetry:
         pause_seconds, pause_generation = self._pause
         return pb.Telemetry(
             samples=self._samples,
+            phase_end=self._phase_end,
             samples_per_second=self.samples_per_second,
             loss=self._loss,
             step_seconds=self._step_seconds,

@@ -1,7 +1,8 @@
 """Batches from a map-style dataset."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +16,16 @@ from elf._data.shares import LoadBalancer
 from elf._data.source import GlobalBatch
 from elf_proto import elf_pb2 as pb
 
+_IDLE_STEPS = 64  # with no part for this member, after which it stops looking ahead
+
+
+class _Planned(NamedTuple):
+    """Worked out once a step, so that a `batch_size` function cannot change a step that has begun."""
+
+    cursor: Cursor
+    batch: GlobalBatch
+    after: Cursor
+
 
 class IndexedSource:
     """A `BatchSource`. It tells the loader which parts will follow, so that the loader can work ahead."""
@@ -22,10 +33,11 @@ class IndexedSource:
     def __init__(
         self, dataset: Any, schedule: BatchSchedule, device: torch.device, loader_options: Mapping[str, Any]
     ) -> None:
-        self.total_steps, self.batch_size = schedule.total_steps, schedule.batch_size
+        self.limits = [schedule.epochs or math.inf, schedule.max_steps or math.inf]
         self._dataset, self._schedule = dataset, schedule
         self._loader = Loader(dataset, device, loader_options)
         self._cursor = Cursor()
+        self._planned: _Planned | None = None
 
     @property
     def step(self) -> int:
@@ -37,13 +49,20 @@ class IndexedSource:
 
     @property
     def exhausted(self) -> bool:
-        return self._schedule.is_over(self._cursor)
+        return self._planned is None and self._schedule.is_over(self._schedule.upcoming(self._cursor))
+
+    @property
+    def total_steps(self) -> int:
+        return self._schedule.total_steps and self._cursor.first_step + self._schedule.total_steps
 
     def describe(self) -> dict[str, str]:
         return self._schedule.describe() | describe_split(self._dataset)
 
     def describe_live(self) -> dict[str, str]:
         return self._schedule.describe_order()
+
+    def describe_plan(self, *, is_first: bool, is_only: bool) -> dict[str, str]:
+        return self._schedule.describe_plan(is_first=is_first, is_only=is_only)
 
     def fingerprint(self, warnings: Warnings) -> list[pb.Trait]:
         def warn(path: str) -> None:
@@ -54,40 +73,62 @@ class IndexedSource:
         with generators_kept(self._dataset, warn):
             return fingerprint_samples(self._loader, [Request(derive_seed(seed, "check", i), [i]) for i in indices])
 
-    def load_for_trial(self, size: int) -> Any:
-        part = range(min(size, self._schedule.size(Cursor())))
+    def load_for_trial(self, micro_batch_size: int | None, world_size: Callable[[], int]) -> Any:
+        cursor = Cursor(step=self._cursor.first_step)
+        size = self._schedule.size(cursor)
+        part = range(min(size, micro_batch_size or -(-size // world_size())))
         with generators_kept(self._dataset, lambda _: None):
-            return self._loader.load(self._request(Cursor(), part), iter(()))
+            return self._loader.load(self._request(cursor, part), iter(()))
 
     def batch(self) -> GlobalBatch:
-        schedule, cursor = self._schedule, self._cursor
-        after = schedule.after(cursor)
-        size = after.samples - cursor.samples
-        return GlobalBatch(
-            step=cursor.step,
-            epoch=cursor.epoch,
-            size=size,
-            ends_epoch=after.epoch > cursor.epoch,
-            is_last=schedule.is_over(after),
-            indices=lambda: schedule.indices(cursor, range(size)),
-        )
+        return self._plan().batch
+
+    def _plan(self) -> _Planned:
+        if self._planned is None:
+            schedule = self._schedule
+            cursor = schedule.upcoming(self._cursor)
+            size = schedule.size(cursor)
+            following = schedule.upcoming(after := schedule.after(cursor, size))
+            batch = GlobalBatch(
+                step=cursor.step,
+                epoch=cursor.epoch,
+                size=size,
+                ends_epoch=following.epoch > cursor.epoch,
+                is_last=schedule.is_over(following),
+                indices=lambda: schedule.indices(cursor, range(size)),
+                description=schedule.describe_batch(cursor, size),
+            )
+            # It stays in front of skipped steps, so that a resume may take them after all.
+            self._planned = _Planned(cursor, batch, following if batch.is_last else after)
+        return self._planned
 
     def load(self, balancer: LoadBalancer, number: int, part: range) -> Any:
-        return self._loader.load(self._request(self._cursor, part), self._requests(self._cursor, balancer, number + 1))
+        cursor = self._plan().cursor
+        return self._loader.load(self._request(cursor, part), self._requests(cursor, balancer, number + 1))
 
     def prefetch(self, balancer: LoadBalancer) -> None:
-        after = self._schedule.after(self._cursor)
-        if after.epoch == self._cursor.epoch and (request := next(self._requests(after, balancer, 0), None)):
+        _, batch, after = self._plan()
+        if not batch.ends_epoch and (request := next(self._requests(after, balancer, 0), None)):
             self._loader.preload(request)
 
+    def position_after(self) -> tuple[int, int]:
+        after = self._plan().after
+        return after.step, after.samples
+
     def advance(self) -> None:
-        self._cursor = self._schedule.after(self._cursor)
+        self._cursor, self._planned = self._plan().after, None
+
+    def end(self) -> tuple[int, int]:
+        return (self._schedule.upcoming(self._cursor) if self.exhausted else self._cursor).step, self.samples
+
+    def begin_at(self, step: int, samples: int) -> None:
+        self._cursor, self._planned = Cursor(step, samples=samples, first_step=step), None
 
     def state_dict(self) -> dict[str, Any]:
         return self._cursor._asdict()
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
-        self._cursor = Cursor(*(values[field] for field in Cursor._fields))
+        self._cursor, self._planned = Cursor(**{key: values[key] for key in Cursor._fields if key in values}), None
 
     def close(self) -> None:
         self._loader.close()
@@ -97,11 +138,9 @@ class IndexedSource:
         return Request(seed, self._schedule.indices(cursor, part))
 
     def _requests(self, cursor: Cursor, balancer: LoadBalancer, skip: int) -> Iterator[Request]:
-        """This member's parts from there to the job's end, if its share stays as it is."""
-        schedule = self._schedule
-        while not schedule.is_over(cursor) and balancer.share(schedule.batch_size).parts:
-            parts = balancer.share(schedule.size(cursor)).parts
+        """This member's parts from there to the phase's end, if its share stays as it is."""
+        schedule, idle = self._schedule, 0
+        while idle < _IDLE_STEPS and not schedule.is_over(cursor := schedule.upcoming(cursor)):
+            parts = balancer.share(size := schedule.size(cursor)).parts
             yield from (self._request(cursor, part) for part in parts[skip:])
-            if not parts and cursor.offset == 0:
-                return  # a whole epoch is too small to give it any
-            cursor, skip = schedule.after(cursor), 0
+            cursor, skip, idle = schedule.after(cursor, size), 0, 0 if parts else idle + 1

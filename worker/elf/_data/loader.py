@@ -21,7 +21,7 @@ from elf_proto._errors import UsageError
 
 _REFUSED = {
     "sampler": "pass order=lambda epoch, generator: indices",
-    "batch_sampler": "pass batch_size, and order=lambda epoch, generator: indices",
+    "batch_sampler": "pass batches=lambda epoch, generator: lists of indices",
     "generator": "pass seed",
     "in_order": "parts always come in order",
     "batch_size": "pass micro_batch_size",

@@ -1,31 +1,34 @@
 """Which indices make up each step. This depends on the arguments of `steps()` alone, never on the members."""
 
+import bisect
 import functools
 import math
-import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from contextlib import suppress
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import Subset
 
 from elf._base.seeding import derive_seed
 from elf._base.settings import optional_limit, whole_number
+from elf._data.orders import Batches, GivenOrder, Order, check_batches, check_order, fingerprint
 from elf._data.shuffle import Shuffle
+from elf._data.skips import Skips
 from elf_proto._errors import UsageError
 from elf_proto._limits import MAX_COUNT
 
-Order: TypeAlias = Callable[[int, torch.Generator], Iterable[int]]
+_PROBES = (0, *(4**power for power in range(12)))  # the steps at which workers compare a ramp before they join
 
 
 class Cursor(NamedTuple):
-    """The start of a step."""
+    """The start of a step. It says all that the earlier steps have done, so a resume need not go over them."""
 
-    step: int = 0
+    step: int = 0  # in the whole job
     epoch: int = 0
     offset: int = 0  # in the epoch's order
-    samples: int = 0  # in all earlier steps
+    samples: int = 0  # in all earlier steps that were not skipped
+    first_step: int = 0  # of this phase
 
 
 class BatchSchedule:
@@ -33,95 +36,163 @@ class BatchSchedule:
         self,
         length: int,
         *,
-        batch_size: int,
+        batch_size: int | Callable[[int], int] | None = None,
+        batches: Batches | None = None,
         epochs: int | None = None,
         max_steps: int | None = None,
         shuffle: bool = True,
         order: Order | None = None,
+        skip: Iterable[int] | None = None,
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        self.batch_size = whole_number("batch_size", batch_size)
+        if batches is None and batch_size is None:
+            raise UsageError("steps() needs a batch_size, or batches")
+        if batches is not None and (batch_size is not None or order is not None or drop_last):
+            raise UsageError("batches takes the place of batch_size, order and drop_last: leave those out")
+        for name, function, result in (("order", order, "indices"), ("batches", batches, "batches")):
+            if function is not None and not callable(function):
+                raise UsageError(f"{name} must be a function (epoch, generator) that returns that epoch's {result}")
+        self._ramp = batch_size if callable(batch_size) else None
+        self._fixed_size = 0 if self._ramp or batches is not None else whole_number("batch_size", batch_size)
         self.seed = whole_number("seed", seed, least=0)
-        self._epochs = optional_limit("epochs", epochs)
-        self._max_steps = optional_limit("max_steps", max_steps)
-        self._length, self._shuffle, self._order, self._drop_last = length, bool(shuffle), order, bool(drop_last)
-        if order is not None and not callable(order):
-            raise UsageError("order must be a function (epoch, generator) that returns that epoch's indices")
+        self.epochs, self.max_steps = optional_limit("epochs", epochs), optional_limit("max_steps", max_steps)
+        self._length, self._shuffle, self._drop_last = length, bool(shuffle), bool(drop_last)
+        self._order, self._batches, self._skips = order, batches, Skips(skip)
+        self._is_given = order is not None or batches is not None
         # Prefetching looks ahead, into later epochs if they are short.
-        self._epoch_order = functools.lru_cache(maxsize=3)(self._make_order)
-        steps_an_epoch = -(-self._epoch_length(0) // self.batch_size)
-        limits = [limit for limit in (self._max_steps, self._epochs and self._epochs * steps_an_epoch) if limit]
-        # Exact, unless `order` gives epochs of different lengths or it is too large ever to be reached.
-        self.total_steps = min(min(limits, default=0), MAX_COUNT)
+        self._given = functools.lru_cache(maxsize=3)(self._ask_for_order)
+        self._shuffled = functools.lru_cache(maxsize=3)(lambda epoch: Shuffle(length, self.seed, epoch))
+        self._pass_over = functools.lru_cache(maxsize=3)(self._walk)
+        self._epoch_length(0)
+        self.total_steps = self._count_steps()
+
+    def _count_steps(self) -> int:
+        """Exact, unless `order` gives epochs of different lengths. 0 if it would take going through every step."""
+        if self.epochs and not self._fixed_size:
+            return 0
+        by_epochs = self.epochs and self.epochs * -(-self._epoch_length(0) // self._fixed_size)
+        return min(min(filter(None, (self.max_steps, by_epochs)), default=0), MAX_COUNT)
+
+    # What workers compare
 
     def describe(self) -> dict[str, str]:
         return {
             "the dataset's length": str(self._length),
-            "batch_size": str(self.batch_size),
+            "batch_size": "replaced by batches" if self._batches else str(self._fixed_size or "a function"),
             "seed": str(self.seed),
-            "shuffle": "replaced by order" if self._order else str(self._shuffle),
+            "shuffle": "replaced by order" if self._is_given else str(self._shuffle),
             "drop_last": str(self._drop_last),
         }
 
     def describe_order(self) -> dict[str, str]:
         """Exposes an `order` that ignores its generator. Only live members must agree on this."""
-        return {"the first epoch's order": _fingerprint(self._epoch_order(0))} if self._order else {}
+        return {"the first epoch's order": self._given(0).fingerprint} if self._order else {}
+
+    def describe_plan(self, *, is_first: bool, is_only: bool) -> dict[str, str]:
+        """What a resume may change. Only of the first phase is it known beforehand at which step it begins."""
+        plan = {"skip": str(self._skips)}
+        if not (is_only and self.total_steps):
+            plan |= {"epochs": str(self.epochs), "max_steps": str(self.max_steps)}
+        if self._batches:
+            plan |= self.describe_batch(Cursor(), 0)
+        for step in _PROBES if self._ramp and is_first else ():
+            with suppress(Exception):  # it may be a table that ends with the run
+                if step < (self.max_steps or math.inf):
+                    plan[f"batch_size({step})"] = str(self._wanted_size(step))
+        return plan
+
+    def describe_batch(self, cursor: Cursor, size: int) -> dict[str, str]:
+        """What the user's functions have decided for this step, which may differ where nothing before it did."""
+        if self._batches:
+            return {f"the list of batches of epoch {cursor.epoch}": self._given(cursor.epoch).fingerprint}
+        return {f"the batch of step {cursor.step}": f"{size} samples from place {cursor.offset}"} if self._ramp else {}
+
+    # From cursor to cursor
 
     def is_over(self, cursor: Cursor) -> bool:
-        return cursor.epoch >= (self._epochs or math.inf) or cursor.step >= (self._max_steps or math.inf)
+        return cursor.epoch >= (self.epochs or math.inf) or cursor.step >= self._last_step(cursor)
+
+    def upcoming(self, cursor: Cursor) -> Cursor:
+        """The first step from there on that is trained, or else the end."""
+        if cursor.offset and not self._fixed_size and not self.is_over(cursor):
+            cursor = self._wrap(cursor)  # a resume may have changed the function, or raised max_steps
+        stop = self._skips.next_kept(cursor.step)
+        return cursor if stop == cursor.step else self._pass_over(cursor, int(min(stop, self._last_step(cursor))))
 
     def size(self, cursor: Cursor) -> int:
-        return min(self.batch_size, self._epoch_length(cursor.epoch) - cursor.offset)
+        if self._batches is not None and (ends := self._given(cursor.epoch).ends):
+            return ends[bisect.bisect_right(ends, cursor.offset)] - cursor.offset
+        wanted, left = self._wanted_size(cursor.step), self._epoch_length(cursor.epoch) - cursor.offset
+        if left < wanted and self._drop_last:
+            raise UsageError(f"epoch {cursor.epoch} has {left} samples, fewer than batch_size, and drop_last is set")
+        return min(wanted, left)
 
-    def after(self, cursor: Cursor) -> Cursor:
-        step, epoch, offset, samples = cursor
-        size = self.size(cursor)
-        if offset + size == self._epoch_length(epoch):
-            return Cursor(step + 1, epoch + 1, 0, samples + size)
-        return Cursor(step + 1, epoch, offset + size, samples + size)
+    def after(self, cursor: Cursor, size: int | None = None) -> Cursor:
+        step, epoch, offset, samples, first_step = cursor
+        size = size or self.size(cursor)
+        return self._wrap(Cursor(step + 1, epoch, offset + size, samples + size, first_step))
+
+    def _wrap(self, cursor: Cursor) -> Cursor:
+        """Moves on to the next epoch if this one has no batch left."""
+        left = self._epoch_length(cursor.epoch) - cursor.offset
+        is_asked = left > 0 and self._ramp and self._drop_last and not self.is_over(cursor)
+        if left < (self._wanted_size(cursor.step) if is_asked else 1):
+            return cursor._replace(epoch=cursor.epoch + 1, offset=0)
+        return cursor
+
+    def _walk(self, start: Cursor, stop: int) -> Cursor:
+        cursor = start
+        if self._fixed_size and not self._is_given and not self.is_over(start):
+            an_epoch = -(-self._epoch_length(0) // self._fixed_size)
+            done = start.epoch * an_epoch + start.offset // self._fixed_size
+            count = int(min(stop - start.step, (self.epochs or math.inf) * an_epoch - done))
+            epoch, batch = divmod(done + count, an_epoch)
+            return start._replace(step=start.step + count, epoch=epoch, offset=batch * self._fixed_size)
+        while cursor.step < stop and not self.is_over(cursor):
+            cursor = self.after(cursor)
+        return cursor._replace(samples=start.samples)
+
+    def _last_step(self, cursor: Cursor) -> float:
+        return cursor.first_step + (self.max_steps or math.inf)
+
+    def _wanted_size(self, step: int) -> int:
+        if self._ramp is None:
+            return self._fixed_size
+        size = self._ramp(step)
+        return size if type(size) is int and size > 0 else whole_number(f"batch_size({step})", size)
+
+    # The samples
 
     def indices(self, cursor: Cursor, part: range) -> list[int]:
         """The dataset indices at those places in the step's batch."""
-        return list(self._epoch_order(cursor.epoch)[cursor.offset + part.start : cursor.offset + part.stop])
+        places = slice(cursor.offset + part.start, cursor.offset + part.stop)
+        if self._is_given:
+            return list(self._given(cursor.epoch).indices[places])
+        return self._shuffled(cursor.epoch)[places] if self._shuffle else list(range(self._length)[places])
 
     def spot_checks(self, count: int) -> list[int]:
         """A few indices that the first epoch will use, from all over the dataset."""
-        length, shuffled = self._epoch_length(0), self._shuffle and not self._order
+        length, shuffled = self._epoch_length(0), self._shuffle and not self._is_given
         places = range(min(count, length)) if shuffled else [(2 * n + 1) * length // (2 * count) for n in range(count)]
         return list(dict.fromkeys(index for p in places for index in self.indices(Cursor(), range(p, p + 1))))
 
     def _epoch_length(self, epoch: int) -> int:
-        length = len(self._epoch_order(epoch)) if self._order else self._length
-        if length < (self.batch_size if self._drop_last else 1):
+        length = len(self._given(epoch).indices) if self._is_given else self._length
+        unit = self._fixed_size if self._drop_last and self._fixed_size else 1
+        if length < unit:
             why = f"has {length} samples, fewer than batch_size, and drop_last is set" if length else "has no samples"
             raise UsageError(f"epoch {epoch} {why}")
-        return length - length % self.batch_size if self._drop_last else length
+        return length - length % unit
 
-    def _make_order(self, epoch: int) -> Shuffle | range | memoryview:
-        if self._order is None:
-            return Shuffle(self._length, self.seed, epoch) if self._shuffle else range(self._length)
-        given = self._order(epoch, torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch)))
-        if isinstance(given, torch.Tensor):
-            given = given.cpu().numpy()
-        indices = np.asarray(
-            list(given) if isinstance(given, Iterable) and not isinstance(given, np.ndarray) else given
-        )
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-            raise UsageError(f"order must return a flat sequence of whole numbers, which it did not for epoch {epoch}")
-        if (outside := indices[(indices < 0) | (indices >= self._length)]).size:
-            raise UsageError(f"order gave the index {outside[0]}, but the dataset has {self._length} samples")
-        return indices.astype(np.int64).data
+    def _ask_for_order(self, epoch: int) -> GivenOrder:
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
+        if self._batches:
+            return check_batches(self._batches(epoch, generator), epoch, self._length)
+        assert self._order
+        return check_order(self._order(epoch, generator), epoch, self._length)
 
 
 def describe_split(dataset: object) -> dict[str, str]:
     """Exposes a `random_split` without a seed, which would give each worker other samples."""
-    return {"the Subset's indices": _fingerprint(dataset.indices)} if isinstance(dataset, Subset) else {}
-
-
-def _fingerprint(indices: Any) -> str:
-    if isinstance(indices, torch.Tensor):
-        indices = indices.cpu().numpy()
-    if isinstance(indices, range):  # it may be too long to spell out
-        return str(indices)
-    return f"{zlib.crc32(np.ascontiguousarray(indices, np.int64).data):08x} by fingerprint"
+    return {"the Subset's indices": fingerprint(dataset.indices)} if isinstance(dataset, Subset) else {}

@@ -17,32 +17,33 @@ class GlobalBatch(NamedTuple):
     ends_epoch: bool
     is_last: bool
     indices: Callable[[], list[int]]
+    description: dict[str, str]  # what members must compare before they train on it; as a rule nothing
 
 
 class BatchSource(Protocol):
-    """A job's global batches, in an order that never depends on the members.
+    """A phase's global batches, in an order that never depends on the members.
 
     It owns its position. The loop only advances it, and transfers and checkpoints only carry its `state_dict`.
     """
 
     @property
     def step(self) -> int:
-        """How many batches are behind it."""
+        """How many batches are behind it, in this phase and those before. Its next may be further on, by `skip`."""
 
     @property
     def samples(self) -> int:
-        """How many samples were in those."""
+        """How many samples were trained on in those."""
 
     @property
     def exhausted(self) -> bool: ...
 
     @property
     def total_steps(self) -> int:
-        """0 if it has no known end."""
+        """The step at which it ends; 0 if that is not known."""
 
     @property
-    def batch_size(self) -> int:
-        """Of a batch that is not cut short."""
+    def limits(self) -> list[float]:
+        """Its `epochs` and `max_steps`."""
 
     def describe(self) -> dict[str, str]:
         """What every member, and a checkpoint too, must agree with."""
@@ -50,14 +51,17 @@ class BatchSource(Protocol):
     def describe_live(self) -> dict[str, str]:
         """What only live members must agree on."""
 
+    def describe_plan(self, *, is_first: bool, is_only: bool) -> dict[str, str]:
+        """What live members must agree on, and a resume may change. The flags are its place among the phases."""
+
     def fingerprint(self, warnings: Warnings) -> list[pb.Trait]:
         """Loads a few samples, the same on every worker, before this one joins."""
 
-    def load_for_trial(self, size: int) -> Any:
-        """A part of at most that size, before this worker joins. It changes no later batch."""
+    def load_for_trial(self, micro_batch_size: int | None, world_size: Callable[[], int]) -> Any:
+        """A part of about the size that it will get, before this worker joins. It changes no later batch."""
 
     def batch(self) -> GlobalBatch:
-        """The one at its position."""
+        """The next to be trained on."""
 
     def load(self, balancer: LoadBalancer, number: int, part: range) -> Any:
         """Those places in that batch, collated and on the device. They are part `number` of this member's share."""
@@ -65,8 +69,16 @@ class BatchSource(Protocol):
     def prefetch(self, balancer: LoadBalancer) -> None:
         """This process is about to wait for its GPU, and may use the time to load from the next batch."""
 
+    def position_after(self) -> tuple[int, int]:
+        """Its `step` and `samples` once that batch is committed."""
+
     def advance(self) -> None:
-        """The batch at its position is committed."""
+        """That batch is committed."""
+
+    def end(self) -> tuple[int, int]:
+        """The `step` and `samples` at which the next phase begins, if this one ends now."""
+
+    def begin_at(self, step: int, samples: int) -> None: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 

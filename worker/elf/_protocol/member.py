@@ -6,6 +6,7 @@ The rules (docs/design.md gives the reasons):
 - After a fence or a failure commit nothing, keep the vote, and wait for the verdict.
 - A verdict commits a vote that is one short of its count, drops any other, and voids every earlier go.
 - Switch only when a ballot has shown that all saw the same go, and only at the start of a training batch.
+- Pass over a phase only while waiting, when the controller says that the members are in a later one.
 - A leaver that is switched out keeps its state until it is released.
 """
 
@@ -64,6 +65,7 @@ class Member:
         self.incarnation = ""
         self.lease = 0.0
         self.disband = False
+        self.jobs_phase = 0
         self.go: RankAssignment | None = None
         self.verdict: pb.Verdict | None = None
         self.dismissal: pb.Dismissal | None = None
@@ -113,6 +115,10 @@ class Member:
     def runs(self, generation: int) -> bool:
         return self.phase == pb.Status.RUNNING and self.assignment.generation == generation
 
+    def is_behind(self, own_phase: int) -> bool:
+        is_waiting = self.phase in (pb.Status.ARRIVED, pb.Status.WAITING) and not self.leaving
+        return is_waiting and self.jobs_phase > own_phase
+
     def wanted_groups(self) -> list[RankAssignment]:
         """Its place in each generation whose group should exist now."""
         if self.phase not in (pb.Status.WAITING, pb.Status.RUNNING):
@@ -156,7 +162,7 @@ class Member:
         if self.phase == pb.Status.GONE:
             return
         self.leave(orders.leave)
-        self.disband = orders.disband
+        self.disband, self.jobs_phase = orders.disband, orders.phase
         self._proposal = orders.proposal if orders.HasField("proposal") else None
         if orders.verdict.seat.generation > self.assignment.generation:
             self._on_verdict(orders.verdict)
@@ -213,6 +219,11 @@ class Member:
     def request_rank(self) -> None:
         if self.phase == pb.Status.ARRIVED:
             self.phase = pb.Status.WAITING
+
+    def pass_phase(self) -> None:
+        """It will be in its own code for some time, and asks for no rank meanwhile."""
+        if self.phase == pb.Status.WAITING:
+            self.phase = pb.Status.ARRIVED
 
     def on_bootstrapped(self, position: Position) -> None:
         """It has set the job's state up, afresh or from what it had."""

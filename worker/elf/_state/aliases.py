@@ -16,8 +16,22 @@ from elf._base.tensors import is_plain
 
 class Aliases:
     def __init__(self, holders: Mapping[str, Any]) -> None:
+        self._bags: dict[str, dict[str, Any]] = {}
+        self._originals: dict[str, dict[str, Any]] = {}
+        self._at_end_of_phase: dict[str, dict[str, Any]] = {}
+        self.begin_phase(holders)
+
+    def end_phase(self) -> None:
+        self._at_end_of_phase = {name: dict(bag) for name, bag in self._bags.items()}
+
+    def begin_phase(self, holders: Mapping[str, Any]) -> None:
+        """What has been put in a bag since the last phase is the script's as well."""
         self._bags = {name: vars(each) for name, each in holders.items() if isinstance(each, SimpleNamespace)}
-        self._originals = {name: dict(bag) for name, bag in self._bags.items()}
+        originals = {name: self._originals.get(name, {}) for name in self._bags}
+        for name, bag in self._bags.items():
+            before = self._at_end_of_phase.get(name, {})
+            originals[name] |= {key: each for key, each in bag.items() if key not in before or before[key] is not each}
+        self._originals, self._at_end_of_phase = originals, {}
 
     def intact(self) -> dict[str, list[str]]:
         """Each bag's attributes that still are the script's objects."""

@@ -3,7 +3,7 @@
 Only those that have changed since training began are sent and saved, so that a resume can still edit the script.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeAlias
@@ -48,6 +48,15 @@ class Attributes:
             changes = _changes(before.get(name, {}), now)
             if all(isinstance(value, bool) for value in changes.values()):
                 self._initial.setdefault(name, {}).update(changes)
+
+    def adopt_objects(self, before: Values, after: Values, new: Container[str]) -> None:
+        """Takes snapshots from around code that every process runs. What that has built need not be carried."""
+        for name, now in after.items():
+            if name in new:
+                self._initial[name] = now
+            else:
+                changes = _changes(before.get(name, {}), now)
+                self._initial.setdefault(name, {}).update({k: v for k, v in changes.items() if isinstance(v, _Other)})
 
     def changed(self, owners: Owners) -> tuple[Values, list[str]]:
         """Those that can be carried, and the names of those that cannot.

@@ -1,7 +1,8 @@
 """The files of a checkpoint folder: their names, their format, and telling a damaged one from a failing disk.
 
 Format 1 is a `torch.save` of `{"format": 1, "skeleton": str, "tensors": [...]}`, the last two as `codec` makes them.
-It loads with `weights_only=True`, and the archive's checksums reveal damage.
+Format 2 has those under "elf", and beside them the state as a plain dict, for readers without elf. Each tensor is
+stored once. Both load with `weights_only=True`, and the archive's checksums reveal damage.
 """
 
 import errno
@@ -12,41 +13,36 @@ import uuid
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
+from elf._base import codec
 from elf._base.codec import Encoded
 from elf._base.files import partial_files, patiently, remove_unless_locked, save_atomically
+from elf._base.plain import are_equal, plain
+from elf_proto._checkpoints import NAME, Checkpoint, newest_first
 from elf_proto._errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_NAME = re.compile(r"step-(\d+)-(\w+)-\w+\.pt")
 _FAILED_CALL = re.compile(r"unable to (open|stat|mmap) ")  # torch reports these as a RuntimeError
-
-
-class File(NamedTuple):
-    step: int
-    run_id: str
-    path: Path
 
 
 class Damaged(Exception):
     """The file can be read, and its content is bad."""
 
 
-def new_file(folder: Path, step: int, run_id: str) -> File:
-    return File(step, run_id, folder / f"step-{step:09d}-{run_id}-{uuid.uuid4().hex[:8]}.pt")
+def new_file(folder: Path, step: int, run_id: str) -> Checkpoint:
+    return Checkpoint(step, run_id, folder / f"step-{step:09d}-{run_id}-{uuid.uuid4().hex[:8]}.pt")
 
 
-def list_files(folder: Path) -> list[File]:
+def list_files(folder: Path) -> list[Checkpoint]:
     """Newest first."""
     try:
-        matches = map(_NAME.fullmatch, patiently(lambda: _names(folder)))
+        return newest_first(folder, patiently(lambda: _names(folder)))
     except OSError as error:
         raise CheckpointError(f"cannot list the checkpoints in {folder}: {error}") from None
-    return sorted((File(int(match[1]), match[2], folder / match[0]) for match in matches if match), reverse=True)
 
 
 def check_writable(folder: Path) -> None:
@@ -57,15 +53,14 @@ def check_writable(folder: Path) -> None:
         probe.unlink()
 
 
-def write_file(file: File, state: Encoded) -> None:
-    save_atomically(
-        {"format": FORMAT_VERSION, "skeleton": state.skeleton.decode(), "tensors": state.tensors}, file.path
-    )
+def write_file(file: Checkpoint, state: Encoded) -> None:
+    exact = {"skeleton": state.skeleton.decode(), "tensors": state.tensors}
+    save_atomically({"format": FORMAT_VERSION, **plain(codec.decode(state)), "elf": exact}, file.path)
 
 
-def remove_files(folder: Path, files: list[File], partials_before: int) -> None:
+def remove_files(folder: Path, files: list[Checkpoint], partials_before: int) -> None:
     """Also removes what dead writers have left of the steps before `partials_before`."""
-    steps = {path: int(match[1]) for path in partial_files(folder) if (match := _NAME.search(path.name))}
+    steps = {path: int(match[1]) for path in partial_files(folder) if (match := NAME.search(path.name))}
     remove_unless_locked(path for path, step in steps.items() if step < partials_before)
     for file in files:
         file.path.unlink(missing_ok=True)
@@ -104,13 +99,25 @@ def _load(path: Path) -> Encoded:
             if entry := archive.testzip():
                 raise Damaged(f"{entry} fails its checksum")
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        if content["format"] != FORMAT_VERSION:
-            raise CheckpointError(f"{path} has format {content['format']}, which needs a newer release of elf")
-        return Encoded(content["skeleton"].encode(), content["tensors"])
+        return _unpack(content, path)
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # a damaged archive or pickle can raise almost anything
         raise _disk_error(error, handled) or Damaged(str(error).partition("\n")[0]) from None
+
+
+def _unpack(content: dict[str, Any], path: Path) -> Encoded:
+    if content["format"] not in (1, FORMAT_VERSION):
+        raise CheckpointError(f"{path} has format {content['format']}, which needs a newer release of elf")
+    exact = content if content["format"] == 1 else content["elf"]
+    state = Encoded(exact["skeleton"].encode(), exact["tensors"])
+    for key, value in () if exact is content else plain(codec.decode(state)).items():
+        if not are_equal(value, content.get(key)):
+            raise CheckpointError(
+                f"{key!r} in {path} has been edited, and elf would go on from what it was: load the edited values in "
+                "your script, before the Trainer, and give that a new checkpoint_dir"
+            )
+    return state
 
 
 def _disk_error(error: Exception, handled: BaseException | None) -> OSError | None:

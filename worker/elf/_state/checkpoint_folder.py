@@ -1,5 +1,6 @@
 """A folder of checkpoints. Each is one file with a name of its own, and the one with the highest step counts."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,28 +9,29 @@ from structlog.typing import FilteringBoundLogger
 
 from elf._base.codec import Encoded
 from elf._base.files import NO_ROOM
-from elf._state.checkpoint_files import Damaged, File, list_files, new_file, read_file, remove_files, write_file
+from elf._state.checkpoint_files import Damaged, list_files, new_file, read_file, remove_files, write_file
 from elf._state.health import Health, health_of
+from elf_proto._checkpoints import Checkpoint
 from elf_proto._errors import CheckpointError
 
 KEEP = 3
 
 
 class CheckpointFolder:
-    """It keeps the `KEEP` highest steps, and any older file whose weights are healthier than those of all newer."""
+    """It keeps the `keep` highest steps, and any older file whose weights are healthier than those of all newer."""
 
-    def __init__(self, path: Path, log: FilteringBoundLogger) -> None:
-        self._path, self._log = path, log
-        self._known: dict[File, Health] = {}  # a file never changes, so none is read twice for this
+    def __init__(self, path: Path, log: FilteringBoundLogger, keep: int | None = KEEP) -> None:
+        self._path, self._log, self._keep = path, log, keep
+        self._known: dict[Checkpoint, Health] = {}  # a file never changes, so none is read twice for this
 
     def has(self, step: int, run_id: str) -> bool:
         """That step or a later one."""
         return any(file.step >= step and file.run_id == run_id for file in list_files(self._path))
 
-    def read_newest(self, after: int = -1) -> tuple[Encoded | None, set[Path]]:
-        """Also returns the damaged files that it passed over."""
+    def read_newest(self, after: int = -1, until: float = math.inf) -> tuple[Encoded | None, set[Path]]:
+        """Of those between the two steps. Also returns the damaged files that it passed over."""
         damaged: set[Path] = set()
-        while files := [file for file in list_files(self._path) if file.step > after and file.path not in damaged]:
+        while files := [f for f in list_files(self._path) if after < f.step <= until and f.path not in damaged]:
             file = files[0]
             try:
                 state = read_file(file.path)
@@ -41,7 +43,7 @@ class CheckpointFolder:
                 self._known[file] = health_of(state)
                 self._warn_unless_finite("loading a checkpoint whose weights are not finite", file)
                 return state, damaged
-        if damaged and after < 0:
+        if damaged and after < 0 and until == math.inf:
             raise CheckpointError(f"every checkpoint in {self._path} is damaged; move them away to start afresh")
         return None, damaged
 
@@ -54,36 +56,36 @@ class CheckpointFolder:
         except (OSError, RuntimeError) as error:
             raise CheckpointError(f"cannot write {file.path}: {error}") from None
         self._known[file] = health_of(state)
-        self._prune(KEEP)
+        self._prune(self._keep)
         self._warn_unless_finite("wrote a checkpoint whose weights are not finite", file)
         return file.path
 
-    def _write_making_room(self, file: File, state: Encoded) -> None:
+    def _write_making_room(self, file: Checkpoint, state: Encoded) -> None:
         try:
             write_file(file, state)
         except OSError as error:
-            # On a volume with room for just `KEEP`, the file that this one replaces must go first.
-            if error.errno not in NO_ROOM or not self._prune(KEEP - 1):
+            # On a volume with room for just `keep`, the file that this one replaces must go first; but never the last.
+            if error.errno not in NO_ROOM or not self._prune(self._keep and max(self._keep - 1, 1)):
                 raise
             write_file(file, state)
 
-    def _prune(self, keep: int) -> bool:
+    def _prune(self, keep: int | None) -> bool:
         """Says whether a checkpoint was removed. A failure here does not undo the write."""
         try:
             files = list_files(self._path)
             steps = sorted({file.step for file in files}, reverse=True)
-            oldest_kept = steps[keep - 1] if len(steps) >= keep else 0
+            oldest_kept = steps[keep - 1] if keep and len(steps) >= keep else 0
             old = [file for file in files if file.step < oldest_kept]
             spared = self._fallbacks(files) if old else []
             doomed = [file for file in old if file not in spared]
-            remove_files(self._path, doomed, partials_before=oldest_kept)
+            remove_files(self._path, doomed, partials_before=steps[KEEP - 1] if len(steps) >= KEEP else 0)
         except (OSError, CheckpointError) as error:
             self._log.warning("old checkpoints were not removed", reason=str(error))
             return False
         self._known = {file: self._known[file] for file in files if file in self._known}
         return bool(doomed)
 
-    def _fallbacks(self, files: Sequence[File]) -> list[File]:
+    def _fallbacks(self, files: Sequence[Checkpoint]) -> list[Checkpoint]:
         """Of `files`, newest first, each that is healthier than all before it. It reads none past a finite one."""
         found, best = [], Health.DAMAGED
         for file in files:
@@ -92,7 +94,7 @@ class CheckpointFolder:
                 best = health
         return found
 
-    def _health(self, file: File) -> Health:
+    def _health(self, file: Checkpoint) -> Health:
         if (health := self._known.get(file)) is None:
             health = Health.DAMAGED
             with suppress(Damaged):
@@ -101,7 +103,7 @@ class CheckpointFolder:
             self._known[file] = health
         return health
 
-    def _warn_unless_finite(self, event: str, file: File) -> None:
+    def _warn_unless_finite(self, event: str, file: Checkpoint) -> None:
         if (health := self._health(file)) is Health.FINITE:
             return
         try:

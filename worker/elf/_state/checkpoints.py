@@ -4,20 +4,16 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from filelock import FileLock
 from structlog.typing import FilteringBoundLogger
 
-from elf._base import codec
 from elf._base.codec import Encoded
 from elf._base.files import local_path
 from elf._state.checkpoint_files import check_writable
-from elf._state.checkpoint_folder import CheckpointFolder
+from elf._state.checkpoint_folder import KEEP, CheckpointFolder
 from elf_proto._errors import CheckpointError
-from elf_proto._log import get_logger
 
 _WRITE_SECONDS = 3600.0
 _LOCK_SECONDS = 120.0
@@ -29,22 +25,16 @@ class _Snapshot(NamedTuple):
     state: Encoded
 
 
-def load_checkpoint(directory: str | os.PathLike[str]) -> dict[str, Any]:
-    """The newest checkpoint in `directory`, on the CPU: a dict with `model`, `optimizer`, `state`, `step` and more."""
-    state, _ = CheckpointFolder(Path(directory).expanduser(), get_logger()).read_newest()
-    if state is None:
-        local_path("the checkpoints' folder", directory)  # only now, since older releases took a URL for a path
-        raise CheckpointError(f"there is no checkpoint in {directory}")
-    checkpoint: dict[str, Any] = codec.fill(state, torch.device("cpu"))
-    return checkpoint
-
-
 class Checkpointer:
     def __init__(
-        self, directory: str | os.PathLike[str], log: FilteringBoundLogger, on_published: Callable[[], None]
+        self,
+        directory: str | os.PathLike[str],
+        log: FilteringBoundLogger,
+        on_published: Callable[[], None],
+        keep: int | None = KEEP,
     ) -> None:
         self.folder = local_path("checkpoint_dir", directory)
-        self._files = CheckpointFolder(self.folder, log)
+        self._files = CheckpointFolder(self.folder, log, keep)
         self._log, self._on_published = log, on_published
         self._lock = threading.Lock()
         self._next: _Snapshot | None = None

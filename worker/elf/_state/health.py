@@ -32,7 +32,8 @@ def _weights(values: Mapping[str, Any]) -> Iterator[torch.Tensor]:
     """Buffers and `state=` are left out: a mask or a best loss is often infinite."""
     model, described = values.get("model", {}), values.get("description", {})
     # By identity, since a buffer that layers share is described under one of its names.
-    buffers = {id(value) for name, value in model.items() if f"the buffer {name}" in described}
+    added = set(values.get("extras", {}).get("model", {}).get("buffers", ()))
+    buffers = {id(value) for name, value in model.items() if f"the buffer {name}" in described or name in added}
     for value in [*model.values(), *values.get("other_parameters", ())]:
         if isinstance(value, torch.Tensor) and id(value) not in buffers:
             yield value.values() if value.is_sparse else value

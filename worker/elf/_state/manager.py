@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,21 @@ from structlog.typing import FilteringBoundLogger
 from elf._base import codec
 from elf._base.checksums import digest
 from elf._base.codec import Encoded
+from elf._base.seeding import derive_seed, seed_generators
 from elf._base.warnings import Warnings
+from elf._client.participant import PhaseIsOver
 from elf._comm.group import Group
 from elf._comm.transfer import send_value
 from elf._data.source import BatchSource
 from elf._protocol.member import Position
 from elf._state.attributes import Values, changed_names
 from elf._state.checkpoints import Checkpointer
+from elf._state.fit import Phase, change_in_data, check_fit, goes_further, is_over
+from elf._state.history import PhaseHistory
+from elf._state.resume import Resume, Saved, Summary
 from elf._state.training_state import Settings, TrainingState
 from elf._sync.context import StepResult
 from elf_proto import elf_pb2 as pb
-from elf_proto._description import difference, trait_difference
 from elf_proto._errors import CheckpointError, JobFailed, Refused, UsageError
 
 _FIRST_STEPS = 3  # in which a worker's forward passes may still be setting the model up
@@ -35,43 +40,43 @@ class _Condition(Enum):
 
     FRESH = auto()  # the script's own weights, which the job has not taken for its own
     CURRENT = auto()  # exactly the job's state at the source's position
+    READ = auto()  # the same, from a checkpoint, but the job may turn out to have gone on from another worker's
     UPDATING = auto()  # a step is committed, and the user's code for it has not ended
     PARTIAL = auto()  # found damaged; or a transfer or a checkpoint is being written over it, or has failed
     UNFIT = auto()  # the job's state, but changed so that no other process could load it
 
 
 class StateManager:
-    """The job's state is the `TrainingState`, the position in the data, `run_id` and `sample_weight`.
+    """The job's state is the `TrainingState`, the position in the data, its phases, `run_id` and `sample_weight`.
 
-    It is `portable` if some other process may ever have to load it. `samples` are fingerprints of this worker's data.
+    It is `portable` if some other process may ever have to load it. Call `begin_phase` first.
     """
 
     def __init__(
         self,
         training: TrainingState,
-        source: BatchSource,
         checkpointer: Checkpointer | None,
+        resume: Resume,
         log: FilteringBoundLogger,
         *,
         portable: bool,
-        samples: Sequence[pb.Trait],
+        override_settings: bool = False,
     ) -> None:
-        training.begin()
-        self.training = training
-        self.description = training.describe() | source.describe()
+        self.training, self.portable = training, portable
         self.run_id = ""
-        self.sample_weight: float | None = None
+        self.sample_weight: float | None = None  # None until a step of this phase is committed
+        self.samples: Sequence[pb.Trait] = ()  # fingerprints of this worker's data
         self.times_restored = 0
-        self._source, self._checkpointer, self._log = source, checkpointer, log
-        self.portable, self._samples = portable, samples
+        self.is_between_phases = False
+        self._checkpointer, self._resume, self._log = checkpointer, resume, log
+        self._history = PhaseHistory(training, log, override=override_settings) if portable else None
+        self._next_phase, self._next_start = 0, (0, 0)
         self._condition = _Condition.FRESH
         self._at_step_start: Settings | None = None
         self._at_break: dict[str, Any] = {}
-        self._commits = 0
         self._before_forward: Values | None = None
         self._resumed_within_step = False
         self._as_resumed: tuple[Values, int] | None = None
-        self._checked_structure = training.structure.scans
         self._warnings = Warnings(log)
 
     @property
@@ -79,17 +84,86 @@ class StateManager:
         return self._source.step
 
     @property
-    def is_final(self) -> bool:
-        """Whether this worker has the state after the job's last step."""
+    def is_at_end(self) -> bool:
+        """Whether this worker has the state after the phase's last step."""
         return self._is_current and self._source.exhausted
+
+    @property
+    def is_final(self) -> bool:
+        """The same for the job's."""
+        return self.phase.final and self.is_at_end
 
     @property
     def is_spoiled(self) -> bool:
         return self._condition is _Condition.PARTIAL
 
     @property
-    def _is_current(self) -> bool:
+    def is_held(self) -> bool:
+        """Whether this worker has been a part of the job, and still has its state."""
         return self._condition is _Condition.CURRENT
+
+    @property
+    def _is_current(self) -> bool:
+        return self.is_held and not self.is_between_phases
+
+    # From phase to phase
+
+    def begin_phase(self, source: BatchSource, seed: int, *, final: bool) -> None:
+        if self._next_phase:
+            self.training.begin_phase()
+            self.check_portable()
+        else:
+            self.training.begin()
+            self.description = self.training.describe() | source.describe()
+        source.begin_at(*self._next_start)
+        self.phase, self._source = Phase(self._next_phase, source, final, seed), source
+        if self._history:
+            self._history.begin(self.phase.number, source, final=final)
+        self.is_between_phases, self.sample_weight, self._commits = False, None, 0
+        self._checked_structure = self.training.structure.scans
+
+    def end_phase(self, next_start: tuple[int, int] | None = None) -> None:
+        """The script's code follows, on a state that nobody else could load."""
+        self._next_phase, self._next_start = self.phase.number + 1, next_start or self._source.end()
+        self.is_between_phases, self._at_step_start, self._before_forward = True, None, None
+        self.training.end_phase()
+        if self._history:
+            self._history.end(self._next_start[0])
+        seed_generators(derive_seed(self.phase.seed, "between phases", self.phase.number), self.training.device)
+
+    def is_over_in_checkpoint(self) -> bool:
+        """Whether a worker that has not been a member can tell, without joining, that this phase is behind the job."""
+        if self.phase.final or self.is_held or not (saved := self._resume.summary()):
+            return False
+        check_fit(self.phase, self.description, saved)
+        return is_over(self.phase, saved)
+
+    def pass_phase(self) -> None:
+        """The job has ended this phase without this worker.
+
+        A checkpoint from its very end is loaded, since only here can the code between the phases be run on that.
+        """
+        if self.phase.final:
+            raise Refused(f"the job is in a later phase, but phase {self.phase.number} is final=True in this script")
+        self._condition, number = _Condition.FRESH, self.phase.number
+        if self.is_over_in_checkpoint() and self._history and (summary := self._resume.summary()):
+            if summary.values["phase"] == number and (saved := self._resume.read(-1)):
+                summary = Summary.of(saved)
+                if summary.values["phase"] == number and is_over(self.phase, summary):
+                    self._load(saved, summary)
+                    self._condition = _Condition.READ
+                    return self.end_phase()
+            if summary.values["phase"] > number:
+                self._history.pass_over(entry := summary.values["phases"][number])
+                return self.end_phase((entry["end"], 0))
+        return self.end_phase((self._source.total_steps or self._source.step, 0))  # a guess, for `warm_up`
+
+    def goes_further(self) -> bool:
+        """Than the script that has finished the job."""
+        if (saved := self._resume.summary()) and saved.is_fork:
+            return self._checkpointer is not None  # without one, nothing shows that this fork is the finished job
+        is_open_ended = not (self.phase.is_only and self._source.total_steps)
+        return bool(saved and is_open_ended and goes_further(self.phase, saved))
 
     # From step to step
 
@@ -114,7 +188,15 @@ class StateManager:
             )
 
     def follow_changes(self) -> None:
-        """Before each attempt. Raises if the user has changed the model in a way that no joiner or resume could."""
+        """Before each attempt."""
+        self.check_structure()
+        if self._as_resumed:
+            self._warn_if_repeated(*self._as_resumed)
+        if self.portable and self._commits < _FIRST_STEPS and self._before_forward is None:
+            self._before_forward = self.training.modules.attributes()
+
+    def check_structure(self) -> None:
+        """Raises if the user has changed the model in a way that no joiner or resume could."""
         structure = self.training.structure
         structure.refresh()
         if self.portable and structure.scans != self._checked_structure:
@@ -124,10 +206,6 @@ class StateManager:
             if doubt := structure.doubt():
                 self._warnings.once("a worker that joins or resumes will lack a part of the model", doubt)
             self._checked_structure = structure.scans
-        if self._as_resumed:
-            self._warn_if_repeated(*self._as_resumed)
-        if self.portable and self._commits < _FIRST_STEPS and self._before_forward is None:
-            self._before_forward = self.training.modules.attributes()
 
     def commit(self, result: StepResult) -> None:
         self._condition, self._at_step_start = _Condition.UPDATING, None
@@ -159,34 +237,47 @@ class StateManager:
 
     def bootstrap(self, _held: Position | None) -> Position | None:
         """Sets the job up from memory or the newest checkpoint, whichever is further. None if there is neither."""
-        checkpointer, source = self._checkpointer, self._source
-        if checkpointer and (saved := checkpointer.read(after=source.step if self._is_current else -1)):
-            self._check_fit(codec.decode(saved), checkpointer.folder)
-            self._restore(codec.copy_into(saved, self.training.device, self._overwrite()), live=False)
-            self._log.info("resumed from a checkpoint", step=source.step, folder=str(checkpointer.folder))
+        source, phase = self._source, self.phase
+        if saved := self._resume.read(source.step if self._condition in (_Condition.CURRENT, _Condition.READ) else -1):
+            check_fit(phase, self.description, summary := Summary.of(saved))
+            if is_over(phase, summary):
+                raise PhaseIsOver
+            if summary.values["phase"] < phase.number:
+                raise JobFailed(
+                    f"the job has to go on from its checkpoint in phase {summary.values['phase']}, and this worker's "
+                    f"script is in phase {phase.number} already: start it again"
+                )
+            self._load(saved, summary)
         elif self.is_spoiled:
             raise JobFailed(
                 "no worker that has the job's state is left, and a failed transfer has overwritten part of this "
                 "worker's own weights: start it again"
             )
         elif self._condition is _Condition.FRESH:
-            self.run_id = uuid.uuid4().hex[:12]
+            self.run_id = _new_run_id()
             return None
         return Position(source.step, source.samples)
 
-    def _check_fit(self, saved: Mapping[str, Any], folder: Path) -> None:
-        if found := difference(self.description, saved["description"], "the checkpoint"):
-            raise Refused(f"the checkpoint in {folder} is another job's (one job a folder): {found}")
-        samples = [
-            pb.Trait(name=name, value=value, numbers=rest) for name, value, *rest in saved.get("fingerprints", ())
-        ]
-        if found := trait_difference(self._samples, samples, "the checkpoint's run"):
+    def _load(self, saved: Saved, summary: Summary) -> None:
+        assert self._history
+        values = self._restore(codec.copy_into(saved.state, self.training.device, self._overwrite()), live=False)
+        self._condition = _Condition.PARTIAL  # in case the script's settings cannot be applied
+        self._history.resume(values.get("phases"))
+        self._condition = _Condition.CURRENT
+        if saved.is_fork:
+            self.run_id = _new_run_id()
+            self._log.info("a new run starts from a checkpoint", step=self.step, resume_from=str(saved.where))
+        else:
+            self._log.info("resumed from a checkpoint", step=self.step, folder=str(saved.where))
+        if found := change_in_data(self.samples, self._source, summary):
             self._log.warning("resuming on data that has changed", reason=found)
 
     def transfer(self, group: Group, senders: Mapping[int, int]) -> None:
         """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
         if received := send_value(group, senders, lambda: self._capture(live=True), self._overwrite):
-            self._restore(received, live=True)
+            values = self._restore(received, live=True)
+            if self._history and values.get("phases"):
+                self._history.entries = values["phases"]
 
     def distrust(self) -> None:
         """Until the state has been replaced."""
@@ -197,14 +288,15 @@ class StateManager:
         self._condition = _Condition.PARTIAL
         return self.training.reusable()
 
-    def _restore(self, state: Encoded, *, live: bool) -> None:
-        values = codec.decode(state, self.training.own_objects())
+    def _restore(self, state: Encoded, *, live: bool) -> dict[str, Any]:
+        values: dict[str, Any] = codec.decode(state, self.training.own_objects())
         self.training.load_state_dict(values, live=live)
         self._source.load_state_dict(values)
         self.run_id, self.sample_weight = values["run_id"], values["sample_weight"]
         self.times_restored += 1
         self._before_forward, self._resumed_within_step = None, values.get("within_step", False)
         self._condition, self._at_step_start = _Condition.CURRENT, None
+        return values
 
     # Saving it
 
@@ -213,9 +305,10 @@ class StateManager:
             self._checkpointer.write_in_background(self._source.step, self.run_id, self._capture())
 
     def ensure_saved(self, *, final: bool) -> None:
+        """`final` is for the end of the job, or of a phase."""
         if self._checkpointer and self._is_current and self._source.step:
-            settings = None if final else self._at_step_start
-            self._checkpointer.ensure(self._source.step, self.run_id, lambda: self._capture(settings=settings))
+            capture = partial(self._capture, settings=None if final else self._at_step_start, is_end=final)
+            self._checkpointer.ensure(self._source.step, self.run_id, capture)
 
     def rescue(self) -> Path | None:
         """Writes a checkpoint to the working or the temporary directory, and returns its folder."""
@@ -226,8 +319,8 @@ class StateManager:
                 return elsewhere.folder
         return None
 
-    def _capture(self, *, live: bool = False, settings: Settings | None = None) -> Encoded:
-        training = self.training
+    def _capture(self, *, live: bool = False, settings: Settings | None = None, is_end: bool = False) -> Encoded:
+        training, source = self.training, self._source
         training.structure.refresh()
         with training.groups_as_in(settings) if settings else nullcontext():
             values = training.state_dict()
@@ -238,6 +331,17 @@ class StateManager:
         for name in left:
             advice = "if it is more than a cache, make it a buffer or put it in state="
             self._warnings.once("an attribute has changed, and is neither sent nor saved", advice, attribute=name)
-        run = {"run_id": self.run_id, "sample_weight": self.sample_weight, "description": self.description}
-        values["fingerprints"] = [[each.name, each.value, *each.numbers] for each in self._samples]
-        return codec.encode(values | self._source.state_dict() | run, "the job's state", with_classes=True)
+        run: dict[str, Any] = {
+            "run_id": self.run_id,
+            "sample_weight": self.sample_weight,
+            "description": self.description,
+        }
+        run |= {"phase": self.phase.number, "phases": self._history.entries if self._history else []}
+        values["fingerprints"] = [[each.name, each.value, *each.numbers] for each in self.samples]
+        if not (live or source.exhausted):
+            values |= {"ended_early": True} if is_end else {"next_batch": source.batch().description}
+        return codec.encode(values | source.state_dict() | run, "the job's state", with_classes=True)
+
+
+def _new_run_id() -> str:
+    return uuid.uuid4().hex[:12]

@@ -16,17 +16,29 @@ class ModuleState:
     """Changes count from when this is made."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self.module = module
+        self._at_end_of_phase: tuple[dict[str, nn.Module], Values] | None = None
         self._attributes = Attributes(module.named_modules())
         self._buffer_names = {name for name, _ in module.named_buffers()}
         self._caches = {name: _mark(buffer) for name, buffer in self._non_persistent()}
+
+    def end_phase(self) -> None:
+        modules = dict(self.module.named_modules())
+        self._at_end_of_phase = modules, snapshot(modules.items())
+
+    def begin_phase(self) -> None:
+        if self._at_end_of_phase:
+            (earlier, before), self._at_end_of_phase = self._at_end_of_phase, None
+            modules = dict(self.module.named_modules())
+            new = {name for name, module in modules.items() if earlier.get(name) is not module}
+            self._attributes.adopt_objects(before, snapshot(modules.items()), new)
 
     def extras(self, *, live: bool) -> tuple[dict[str, Any], list[str]]:
         """What its `state_dict` lacks, and the names of the attributes that cannot be carried.
 
         A `live` member also gets the non-persistent buffers that have not changed, since they may be random.
         """
-        modules = list(self._module.named_modules())
+        modules = list(self.module.named_modules())
         attributes, left = self._attributes.changed(modules)
         caches = {
             name: buffer.detach()
@@ -34,14 +46,14 @@ class ModuleState:
             if live or self._caches.get(name) != _mark(buffer)
         }
         modes = {name: module.training for name, module in modules}
-        buffers = [name for name, _ in self._module.named_buffers() if name not in self._buffer_names]
-        derived = {each.path: getattr(each.module, each.attribute).detach() for each in derived_weights(self._module)}
+        buffers = [name for name, _ in self.module.named_buffers() if name not in self._buffer_names]
+        derived = {each.path: getattr(each.module, each.attribute).detach() for each in derived_weights(self.module)}
         tensors = {"buffers": buffers, "non_persistent_buffers": caches, "derived_weights": derived}
         return {"training": modes, "attributes": attributes} | tensors, left
 
     def attributes(self) -> Values:
         """Something comparable for each attribute and non-persistent buffer."""
-        values = snapshot(self._module.named_modules())
+        values = snapshot(self.module.named_modules())
         for name, buffer in self._non_persistent():
             prefix, _, key = name.rpartition(".")
             values[prefix][key] = _mark(buffer)
@@ -55,7 +67,7 @@ class ModuleState:
         self, values: Mapping[str, Any], extras: Mapping[str, Any] | None, *, live: bool, unsent: Container[str] = ()
     ) -> None:
         """`extras` is None from an earlier release. A resume keeps this script's memory format."""
-        modules = dict(self._module.named_modules(remove_duplicate=False))
+        modules = dict(self.module.named_modules(remove_duplicate=False))
         mutable = {name for name, module in modules.items() if not isinstance(module, torch.jit.ScriptModule)}
         buffers = set(extras["buffers"] if extras else ())
         for name, value in values.items():
@@ -65,24 +77,24 @@ class ModuleState:
                     vars(modules[prefix]).pop(key, None)
                     modules[prefix].register_buffer(key, None)
                 _make_room(modules[prefix], key, value, same_strides=live)
-        own = self._module.state_dict()
+        own = self.module.state_dict()
         if extras and (odd := sorted(name for name in own.keys() ^ values.keys() if name not in unsent)):
             raise UsageError(
                 f"the job's model and this script's differ in {', '.join(odd[:5])}, which was added or removed during "
                 "training: build the whole model before the Trainer, and freeze what is not yet to be trained"
             )
         if unsent:
-            self._module.load_state_dict(values, strict=False)
+            self.module.load_state_dict(values, strict=False)
         else:
-            self._module.load_state_dict(values)
+            self.module.load_state_dict(values)
         if extras:
             self._load_extras(modules, extras)
 
     def _load_extras(self, modules: Mapping[str, nn.Module], extras: Mapping[str, Any]) -> None:
         for name in extras["training"].keys() & modules.keys():
             modules[name].training = extras["training"][name]
-        self._attributes.load(dict(self._module.named_modules()), extras["attributes"])
-        for each in derived_weights(self._module):
+        self._attributes.load(dict(self.module.named_modules()), extras["attributes"])
+        for each in derived_weights(self.module):
             each.recompute()  # for its device
             if (value := extras["derived_weights"].get(each.path)) is not None:
                 setattr(each.module, each.attribute, value.to(getattr(each.module, each.attribute).device))
@@ -98,7 +110,7 @@ class ModuleState:
                 module._buffers[key] = value.to(own.device)
 
     def _non_persistent(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for prefix, module in self._module.named_modules():
+        for prefix, module in self.module.named_modules():
             for key in sorted(module._non_persistent_buffers_set):
                 if (buffer := module._buffers.get(key)) is not None and is_plain(buffer):
                     yield f"{prefix}.{key}".lstrip("."), buffer

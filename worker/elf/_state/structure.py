@@ -23,6 +23,7 @@ class Structure:
         self.outside: list[int] = []  # those that only an optimizer has, such as a loss's temperature
         self.scans = 0  # rises with each change
         self._retired: list[torch.Tensor] = []
+        self._own_outside: set[torch.Tensor] = set()  # those that the model never had
         self.accept()
 
     def accept(self) -> None:
@@ -32,6 +33,25 @@ class Structure:
         self._initial_ties = self._ties()
         self._initial_modules = dict(self._model.named_modules())
         self._initial_outside = len(self.outside)
+        self._own_outside = {self.parameters[index] for index in self.outside}.difference(self._retired)
+
+    def renumber(self) -> None:
+        """At a later phase. What the model once had comes last, since one that passed over a phase may lack it."""
+        known = set(self.parameters)
+        self._scan()
+        named = dict(self._model.named_parameters())
+        in_model, retired = set(named.values()), dict.fromkeys(self._retired)
+        outside = [each for each in map(self.parameters.__getitem__, self.outside) if each not in in_model]
+        own = [each for each in outside if each in self._own_outside or not (each in known or each in retired)]
+        optimized = (p for each in self._optimizers for group in each.param_groups for p in group["params"])
+        placed = in_model.union(own)
+        former = [each for each in dict.fromkeys([*outside, *optimized]) if each not in placed]
+        self.parameters[:], self.names[:], self.outside[:] = named.values(), named, []
+        for parameter in [*own, *former]:
+            self._add_outside(parameter)
+        self._retired = former
+        self.accept()
+        self._own_outside = set(own)
 
     def refresh(self) -> None:
         """Follows any change. This runs in every step."""

@@ -19,6 +19,8 @@ from elf._state.modules import ModuleState
 from elf._state.optimizers import load_optimizer, regroup
 from elf._state.structure import Structure
 from elf._state.validation import check_model, check_options, device_of
+from elf._sync.bucketed import dense_trainable
+from elf_proto._errors import UsageError
 
 
 class Settings(NamedTuple):
@@ -71,6 +73,31 @@ class TrainingState:
         self._optimizer_attributes = Attributes(self._custom_optimizers().items())
         self._aliases = Aliases(self.holders)
         self._frozen_digests = {index: digest([self.parameters[index]]) for index in self._unsent}
+        # Gradients are laid out by this, so a joiner gets it with the state.
+        self.trained_at_start = dense_trainable(self.model, self.parameters)
+
+    def end_phase(self) -> None:
+        for module in (self.modules, *self._held_modules.values()):
+            module.end_phase()
+        self._aliases.end_phase()
+
+    def begin_phase(self) -> None:
+        """A later one. Every process runs the code between two, so that may change what no step could."""
+        check_model(self.model)
+        check_options(self.optimizers, self.holders, self.scaler)
+        frozen = {self.parameters[index]: self._frozen_digests[index] for index in self._unsent}
+        self.structure.renumber()
+        if device_of([*self.parameters, *self.model.buffers()]) != self.device:
+            raise UsageError(f"the model has left {self.device}, where it must stay from phase to phase")
+        self._frozen_digests = {index: frozen[each] for index, each in enumerate(self.parameters) if each in frozen}
+        self._unsent = set(self._frozen_digests)
+        known = {each.module: each for each in self._held_modules.values()}
+        held = {name: each for name, each in self.holders.items() if isinstance(each, nn.Module)}
+        self._held_modules = {name: known.get(each) or ModuleState(each) for name, each in held.items()}
+        for module in (self.modules, *self._held_modules.values()):
+            module.begin_phase()
+        self._aliases.begin_phase(self.holders)
+        self.trained_at_start = dense_trainable(self.model, self.parameters)
 
     def describe(self) -> dict[str, str]:
         """What a checkpoint, too, must agree with."""
@@ -139,6 +166,8 @@ class TrainingState:
             "unsent": sorted(self._unsent),
             "aliases": self._aliases.intact(),
         }
+        if live:
+            extras["trained_at_start"] = sorted(self.trained_at_start)
         return extras, [*left, *left_on_optimizers, *(name for _, names in held.values() for name in names)]
 
     def reusable(self) -> dict[str, torch.Tensor]:
@@ -156,6 +185,8 @@ class TrainingState:
         """Takes `state_dict`, with `extras` under that key unless it is from an earlier release."""
         extras, structure = values.get("extras"), self.structure
         structure.refresh()
+        if odd := sorted(self.holders.keys() ^ values["state"].keys()):
+            raise UsageError(f"only one of the job and this script has state[{odd[0]!r}]: add it before steps()")
         sent = {index for index in self._unsent if structure.names[index] in values["model"]}
         self._unsent = self._unsent & set(extras["unsent"]) if extras else self._unsent - sent
         unsent = set(self._names_in_model(self._unsent))
@@ -176,6 +207,9 @@ class TrainingState:
                 holder.load_state_dict(values["state"][name])
         if extras:
             self._aliases.restore(extras["aliases"])
+        if extras and live:
+            self.trained_at_start.clear()
+            self.trained_at_start.update(extras["trained_at_start"])
         if self.scaler and values["scaler"]:
             self.scaler.load_state_dict(values["scaler"])
         for parameter, flag in zip(self.parameters, values["requires_grad"], strict=False):

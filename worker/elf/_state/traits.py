@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from elf_proto import elf_pb2 as pb
 
 # These choose an implementation or hold no setting, and may differ with the hardware.
-_NO_SETTING = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"}
+NO_SETTING = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"}
 _VALUE_CHARS = 80
 
 
@@ -31,7 +31,7 @@ def _of_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, list[
         groups = [group | {"lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
         owner = f"optimizer {number}" if len(optimizers) > 1 else "the optimizer"
         for key in groups[0] if groups else ():
-            values = [] if key in _NO_SETTING else [_plain(group.get(key)) for group in groups]
+            values = [] if key in NO_SETTING else [_plain(group.get(key)) for group in groups]
             if any(value is not None for value in values):
                 yield f"{owner}'s {'learning rate, lr,' if key == 'lr' else key}", values
 

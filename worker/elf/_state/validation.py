@@ -22,8 +22,8 @@ def check_model(model: object) -> None:
                 f"the model is wrapped in {min(wrapper)}: pass the plain model, since elf does the work of DDP itself "
                 "and does not shard as FSDP does"
             )
-        if isinstance(module, nn.SyncBatchNorm):
-            raise UsageError("SyncBatchNorm needs a fixed group: use BatchNorm with micro_batch_size, or GroupNorm")
+        if isinstance(module, nn.SyncBatchNorm) and module.process_group is not None:
+            raise UsageError("a SyncBatchNorm spans all members, whoever they are: leave its process_group out")
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         raise UsageError("the model has lazy parameters: run one forward pass before making the Trainer")
 

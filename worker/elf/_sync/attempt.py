@@ -3,31 +3,24 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
+from elf._base.tensors import is_plain
 from elf._comm.group import Group
 from elf._comm.transfer import broadcast_value
+from elf._sync import sync_batch_norm
 from elf._sync.buffers import Values
 from elf._sync.context import StepContext, StepResult
+from elf._sync.gather import PartSums, Workload
 from elf._sync.large_sums import LargeSums
 from elf._sync.metrics import PartMetrics, StepMetrics
 from elf._sync.ordered_sum import OrderedSum
 from elf._sync.reducer import Gradients
-from elf_proto._errors import CollectiveError, UsageError
+from elf_proto._errors import UsageError
 
 _STATISTICS = -1  # their key among the terms of an ordered sum
-
-
-class Workload(NamedTuple):
-    """This member's place in a global batch."""
-
-    batch_size: int
-    part_sizes: Sequence[int]
-    first_part: int  # this and the next count all members' parts
-    total_parts: int
 
 
 class _Report(NamedTuple):
@@ -47,7 +40,7 @@ _FIELDS_IN_VERSION_1 = 4
 
 
 class Attempt:
-    """`sample_weight` is a sample's usual weight, or None until the job's first step has found it.
+    """`sample_weight` is a sample's usual weight, or None until the phase's first step has found it.
 
     Losses are scaled by it before the batch's real weight is known, so that gradients have their final magnitude,
     which matters in fp16. It is a power of two, which changes no rounding.
@@ -64,11 +57,29 @@ class Attempt:
         self._statistics: torch.Tensor | None = None
         self._works: list[Any] = []
         context.begin(group, idle=not workload.part_sizes, some_idle=workload.total_parts < group.size)
+        self._sums = PartSums(group, context.reducer, workload, context.overlap, whole=not context.micro_batches)
 
     # This member's parts
 
     def begin_part(self) -> None:
         self._parts.append(PartMetrics())
+        is_all = self._context.micro_batches or self._workload.total_parts == 1
+        sync_batch_norm.enter_part(None if is_all else self._sums.all_gather)
+
+    def leave_part(self) -> None:
+        """However the user's code has left it. `end_part` follows unless the attempt is given up."""
+        sync_batch_norm.leave_part()
+
+    @property
+    def offset(self) -> int:
+        return self._workload.offset + sum(self._workload.part_sizes[: len(self._parts) - 1])
+
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        if self._context.micro_batches:
+            raise UsageError("step.all_gather needs all parts of a batch at once: leave micro_batch_size unset")
+        if not (isinstance(x, torch.Tensor) and is_plain(x) and x.dim()):
+            raise UsageError("step.all_gather takes one dense tensor with rows: for a single number, pass x[None]")
+        return self._sums.all_gather(x)
 
     def add(self, sums: Mapping[str, Any]) -> None:
         for name, value in sums.items():
@@ -88,7 +99,8 @@ class Attempt:
             scale, scaler = part_weight / (sample_weight * self._workload.batch_size), self._context.scaler
             loss = loss if scale == 1 else loss * scale
             last_part = len(self._parts) == len(sizes)
-            self._context.reducer.backward(scaler.scale(loss) if scaler else loss, last_part=last_part, **options)
+            with self._sums.in_backward(options):
+                self._context.reducer.backward(scaler.scale(loss) if scaler else loss, last_part=last_part, **options)
 
     def end_part(self) -> None:
         """In a deterministic job each micro-batch starts from the same buffers, and is a term of its own."""
@@ -107,18 +119,17 @@ class Attempt:
         context.roll_back_buffers()
 
     def _agree_on_sample_weight(self, own: float) -> float:
-        """Takes an exchange in the job's first step, and nothing afterwards."""
+        """Takes an exchange in a phase's first step, and nothing afterwards."""
         if self._sample_weight is None:
-            self._sample_weight = 1.0
-            with suppress(CollectiveError):  # the attempt is lost, which shows once the user's code has returned
-                offers = map(float, self._group.exchange("a first weight", repr(own).encode()))
-                self._sample_weight = 2.0 ** round(math.log2(next(filter(None, offers), 1.0)))
+            offers = self._sums.first_weights(own)
+            self._sample_weight = 2.0 ** round(math.log2(next(filter(None, offers), 1.0)))
         return self._sample_weight
 
     # The sum over all members
 
     def start_reduce(self) -> None:
         """Sets off what is left to send. The device may still be computing."""
+        self._sums.close()
         self._agree_on_sample_weight(0.0)
         self._group.inject_fault("allreduce")
         if self._group.size > 1 and not self._ordered:
@@ -129,7 +140,7 @@ class Attempt:
         self._context.timer.stop()
 
     def _own_statistics(self) -> torch.Tensor:
-        statistics, (batch_size, sizes, first, total) = self._context.statistics, self._workload
+        statistics, (batch_size, _, sizes, first, total) = self._context.statistics, self._workload
         if self._context.micro_batches:
             return statistics.change_in_sequence(len(sizes), total - first - len(sizes), total)
         return statistics.fraction_of_change(sum(sizes) / batch_size)

@@ -28,21 +28,31 @@ from elf_proto._errors import CollectiveError, UsageError
 _FILLING = 3  # buckets whose gradients may be waiting to be copied in, which takes their size in memory
 
 
+def dense_trainable(model: nn.Module, parameters: Sequence[torch.Tensor]) -> set[int]:
+    """Those that can be expected to get a gradient that fits a bucket."""
+    embeddings = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
+    return {
+        index for index, each in enumerate(parameters) if each.requires_grad and each.numel() and each not in sparse
+    }
+
+
 class BucketedReducer:
-    """A `Reducer` of whole parameters. With `keep_local`, no gradient goes into a bucket: see `take_local`."""
+    """A `Reducer` of whole parameters. With `keep_local`, no gradient goes into a bucket: see `take_local`.
+
+    Each generation begins with buckets for those in `at_start`, which must then be the same on all members.
+    """
 
     def __init__(
         self,
-        model: nn.Module,
         parameters: Sequence[torch.Tensor],
+        at_start: set[int],
         *,
         keep_local: bool,
         wire_dtype: torch.dtype | None = None,
     ) -> None:
         self._parameters, self._keep_local, self._wire_dtype = parameters, keep_local, wire_dtype
-        embeddings = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-        sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
-        self._at_start = {i for i, p in enumerate(parameters) if p.requires_grad and p.numel() and p not in sparse}
+        self._at_start = at_start
         self._hooks: dict[int, torch.utils.hooks.RemovableHandle] = {}
         self._unhooked = set(range(len(parameters)))
         self._group: Group | None = None
@@ -65,8 +75,8 @@ class BucketedReducer:
         self._awaited = [sum(map(self._expected.__getitem__, bucket.indices)) for bucket in self._buckets]
         for bucket in self._buckets:
             bucket.clear()
-        self._sent = 0
-        self._last_part = False
+        self.sent = 0
+        self._last_part = self._is_held = False
 
     def set_parameters(self, parameters: Sequence[torch.Tensor]) -> None:
         self.close()
@@ -81,7 +91,7 @@ class BucketedReducer:
         if group is not self._group:
             # Joiners know nothing of what the others have learned, so all go back to what they have in common.
             self._group = group
-            self._lay_out(set() if self._keep_local or group.size == 1 else self._at_start)
+            self._lay_out(set() if self._keep_local or group.size == 1 else set(self._at_start))
         for number, bucket in enumerate(self._buckets):
             if bucket.references() != self._references[number]:  # the user has kept or rebound a `.grad`
                 self._buckets[number] = GradBucket(self._parameters, bucket.indices, self._wire_dtype)
@@ -134,7 +144,7 @@ class BucketedReducer:
         if gradient is None:
             return
         number = self._numbers.get(index, -1)
-        if number < self._sent or gradient.is_sparse:
+        if number < self.sent or gradient.is_sparse:
             self._keep_loose(index, gradient)
         else:
             if (bucket := self._buckets[number]) not in self._filling:
@@ -171,22 +181,28 @@ class BucketedReducer:
             self._filling.popleft().flush()
         self._filling.append(bucket)
 
+    def hold(self, *, held: bool) -> None:
+        self._is_held = held
+
+    def catch_up(self, sent: int) -> None:
+        while self.sent < sent:
+            self._send_next()
+
     def _send_ready(self) -> None:
         with suppress(CollectiveError):  # the attempt is lost, which shows once the user's code has returned
-            while self._sent < len(self._buckets) and not self._awaited[self._sent]:
+            while not self._is_held and self.sent < len(self._buckets) and not self._awaited[self.sent]:
                 self._send_next()
 
     def _send_next(self) -> None:
         assert self._group
-        bucket = self._buckets[self._sent]
+        bucket = self._buckets[self.sent]
         bucket.complete()
-        if self._sent not in self._on_channel:
+        if self.sent not in self._on_channel:
             self._works.append(self._group.start_allreduce(bucket.pack()))
-        self._sent += 1
+        self.sent += 1
 
     def start_reduce(self) -> list[Any]:
-        while self._sent < len(self._buckets):
-            self._send_next()
+        self.catch_up(len(self._buckets))
         unfilled = [index for bucket in self._buckets for index in bucket.unfilled]
         loose = [[index, g.sparse_dim() if g.is_sparse else 0] for index, g in self._loose.items()]
         return [unfilled, loose, self._buckets[0].flat.numpy().data.hex()] if self._fits_report() else [unfilled, loose]

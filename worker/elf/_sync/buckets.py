@@ -82,7 +82,7 @@ class GradBucket:
 
     def references(self) -> tuple[int, ...]:
         """These change while someone else holds a view or its memory, or has assigned to a view's `data`."""
-        users = torch._C._storage_Use_Count(self.flat.untyped_storage()._cdata)  # noqa: SLF001
+        users = torch._C._storage_Use_Count(self.flat.untyped_storage()._cdata)
         views = self.views.values()
         return users, sum(map(sys.getrefcount, views)), sum(map(torch.Tensor.data_ptr, views))
 

@@ -10,6 +10,7 @@ from elf._base.derived_weights import derived_weights
 from elf._base.warnings import Warnings
 from elf._comm.group import Group
 from elf._sync.buffers import BatchNormStats, OtherBuffers, Values
+from elf._sync.gather import Overlap
 from elf._sync.metrics import StepMetrics
 from elf._sync.parameter_writes import ParameterWrites
 from elf._sync.reducer import Gradients, Reducer
@@ -55,7 +56,8 @@ class StepContext:
     @property
     def needs_even_shares(self) -> bool:
         """Unequal shares would change what BatchNorm sees, unless the micro-batches are fixed."""
-        return not self.micro_batches and bool(BatchNormStats(self._model, version=1).layers)
+        layers = BatchNormStats(self._model, version=1).layers
+        return not self.micro_batches and not all(isinstance(each, nn.SyncBatchNorm) for each in layers)
 
     def on_model_changed(self) -> None:
         """Parameters, buffers or modules have been replaced, resized, cast or added."""
@@ -79,6 +81,7 @@ class StepContext:
         """Anew in each generation, so that a joiner, which has only the model as it is now, finds the same."""
         model, warnings, self._surveyed_for = self._model, self._warnings, group
         self.timer = ComputeTimer(group.device if group.size > 1 else None)
+        self.overlap = Overlap()
         self.statistics = BatchNormStats(model, group.version)
         self.buffers = OtherBuffers(model, self.statistics, group.version)
         self.writes = ParameterWrites(self.parameters, self._names, warnings)

@@ -22,6 +22,16 @@ class Reducer(Protocol):
     def backward(self, loss: torch.Tensor, *, last_part: bool, **options: Any) -> None:
         """Runs a backward pass and keeps its gradients. In the last part it may begin to send them."""
 
+    def hold(self, *, held: bool) -> None:
+        """While it is held, a backward pass sends nothing."""
+
+    @property
+    def sent(self) -> int:
+        """How many of its collectives it has begun in this attempt. All members begin them in one order."""
+
+    def catch_up(self, sent: int) -> None:
+        """Begins as many as another member has, so that some other collective can follow."""
+
     def take_local(self) -> Gradients:
         """Hands over this member's gradients since the last call, for a job that sums them in a fixed order."""
 

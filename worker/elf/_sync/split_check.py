@@ -24,7 +24,11 @@ class SplitCheck:
         self._warnings = warnings
         modules = list(model.named_modules())
         split_varies = [] if micro_batches else modules
-        self._batch_norms = [(name, module) for name, module in split_varies if isinstance(module, _BatchNorm)]
+        synced = {name for name, module in modules if isinstance(module, nn.SyncBatchNorm)}
+        self._batch_norms = [(n, each) for n, each in split_varies if isinstance(each, _BatchNorm) and n not in synced]
+        if synced and micro_batches:
+            advice = "for statistics over the whole batch, leave micro_batch_size unset"
+            warnings.once("SyncBatchNorm sees one micro-batch at a time, as in one process", advice, module=min(synced))
         self._by_frequency = [
             (name, module)
             for name, module in split_varies
@@ -57,7 +61,7 @@ class SplitCheck:
             )
         for name, layer in () if _BATCH_NORM in self._warnings else self._batch_norms:
             if layer.training or layer.running_mean is None:
-                advice = "the weights depend on the number of workers: pass micro_batch_size, or use GroupNorm"
+                advice = "the weights depend on the number of workers: pass micro_batch_size, or use SyncBatchNorm"
                 self._warnings.once(_BATCH_NORM, advice, module=name)
 
     def _obstacle(self, changed_buffers: Sequence[str]) -> str | None:

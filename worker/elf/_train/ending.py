@@ -1,7 +1,7 @@
-"""How a worker's loop ends: the job finishes, the user breaks out, the worker leaves, or its code raises.
+"""How a worker's loop ends: the phase or the job is over, the user breaks out, the worker leaves, or its code raises.
 
-Code after the loop must never take half-trained weights for final ones, so the loop ends quietly only if the job has
-finished or the user called `leave()`. Every other ending raises.
+Code after the loop must never take half-trained weights for final ones, so the loop ends quietly only if the phase
+is over or the user called `leave()`. Every other ending raises.
 """
 
 from structlog.typing import FilteringBoundLogger
@@ -15,6 +15,8 @@ from elf._train.progress import ProgressReporter
 from elf._train.record import Stage, StepRecord
 from elf._train.rounds import SPOILED, Rounds
 from elf_proto._errors import CheckpointError, ElfError, Evicted, JobFailed, UsageError
+
+NO_NEXT_PHASE = "steps(final=False) was not followed by another call, so this worker does not have the final weights"
 
 _LINE_CHARS = 150  # leaves room for the indices in what the controller is told
 _NOT_FINAL = "the job went on without this worker, so its `break` did not end the job and its weights are not final"
@@ -33,19 +35,23 @@ class Ending:
     ) -> None:
         self._participant, self._rounds, self._context, self._state = participant, rounds, context, state
         self._leave_handler, self._progress, self._log = leave_handler, progress, log
-        self.over = False
+        self.over = False  # for good, and not only for this phase
+        self.phase_is_over = False
         self.others_go_on = False  # whether this member has left its loop, and some other has not
-        self._compared = False
+        self._is_last_phase = state.phase.final
+        self._compared = self._broke_phase = False
         self._interruption: BaseException | None = None
         self._unsaved: CheckpointError | None = None
 
-    def on_loop_left(self, *, compare: bool) -> None:
+    def on_loop_left(self, *, compare: bool, alone: bool) -> None:
         """The weights are compared now, since the code that follows a `break` may change them.
 
         This runs while an iterator is being destroyed, where no exception gets through.
         """
         try:
-            if compare and not self.over:
+            if compare and not self.over and not self._is_last_phase:
+                self._break_phase(alone=alone)
+            elif compare and not self.over:
                 self.others_go_on = not self._rounds.compare_final_weights(raised=False)
                 self._compared = True
                 self._state.hold_modes(held=True)
@@ -59,6 +65,67 @@ class Ending:
             self._compared = self.others_go_on = False
             self._state.hold_modes(held=False)
         self._raise_if_interrupted()
+        if self._broke_phase:
+            raise UsageError("leaving the loop has ended this phase: for more steps, call steps() again")
+
+    # Of a phase that is not the last
+
+    def _break_phase(self, *, alone: bool) -> None:
+        if not self._state.is_spoiled:
+            self._state.confirm()
+            self._rounds.end_phase()
+        if self._rounds.phase_is_over:
+            self.end_phase()
+            self._broke_phase = True
+        elif self._participant.outcome is Outcome.FINISHED or self._participant.leaving:
+            self.conclude(alone=alone)
+        else:
+            self.abandon(None, None, alone=alone)
+            raise Evicted(_NOT_FINAL)
+
+    def end_phase(self) -> None:
+        """With a checkpoint, since the code that follows may fail when it has changed the model by half."""
+        self._participant.end_deadline()
+        if error := self._try_to_save(final=True):
+            self._log.error("checkpoint failed", reason=str(error))
+        self._state.end_phase()
+        self._go_between_phases()
+
+    def pass_phase(self) -> None:
+        self._state.pass_phase()
+        self._participant.pass_phase()
+        self._rounds.newest = None
+        self._log.info("passing over a phase that the job has ended", phase=self._state.phase.number)
+        self._go_between_phases()
+
+    def _go_between_phases(self) -> None:
+        self.phase_is_over = True
+        self._progress.close()
+        self._leave_handler.allow_interrupts(True)
+
+    def require_next_phase(self, step: StepRecord | None, exception_at: str | None) -> None:
+        """`steps()` has been called again."""
+        self._leave_handler.allow_interrupts(False)
+        self._raise_if_interrupted()
+        if self.over or self.phase_is_over:
+            return
+        if exception_at:
+            raise _caught(exception_at)
+        if step and step.stage is Stage.RUNNING:
+            step.require_committed()
+        raise UsageError(
+            "the phase before has not ended: run its `for` loop to the end or `break` out of it, or call close() on "
+            "what steps() returned, before the code that prepares the next"
+        )
+
+    def _stop_between_phases(self) -> None:
+        if not (self._state.is_held and self._state.is_between_phases):
+            raise UsageError(NO_NEXT_PHASE)
+        self._log.warning("finishing, since no phase has followed", advice="pass final=False only if another does")
+        self._leave_handler.allow_interrupts(False)
+        self._participant.finish()
+
+    # Of the job
 
     def _raise_if_interrupted(self) -> None:
         error, self._interruption = self._interruption, None
@@ -95,10 +162,12 @@ class Ending:
 
     def stop_at(self, step: StepRecord | None, exception_at: str | None) -> None:
         """The user has left the loop at `step`, which ends the job for all."""
+        self._raise_if_interrupted()
         if self.over:
             return
-        self._raise_if_interrupted()
-        if step:
+        if self.phase_is_over:
+            self._stop_between_phases()
+        elif step:
             if step.stage is Stage.RUNNING:
                 if exception_at:
                     raise _caught(exception_at)
@@ -107,7 +176,7 @@ class Ending:
                 self._state.confirm()
             self.finish(exception_at)
         self._close()
-        if step and self._participant.outcome is not Outcome.FINISHED:
+        if (step or self.phase_is_over) and self._participant.outcome is not Outcome.FINISHED:
             raise self._leave_handler.exception() if self._participant.leaving else Evicted(_NOT_FINAL)
 
     def abandon(self, error: BaseException | None, step: StepRecord | None, *, alone: bool) -> None:
@@ -115,6 +184,7 @@ class Ending:
         if self.over:
             return
         participant, crash = self._participant, None
+        self._leave_handler.allow_interrupts(False)
         participant.end_deadline()
         if isinstance(error, Exception):
             crash = _summary(error)

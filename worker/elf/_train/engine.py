@@ -19,20 +19,23 @@ from structlog.typing import FilteringBoundLogger
 
 from elf._base.seeding import derive_seed, seed_generators
 from elf._base.signals import LeaveHandler
-from elf._client.participant import Participant, Round
+from elf._client.participant import Participant, PhaseIsOver, Round
 from elf._comm.group import Group
-from elf._data.source import BatchSource
 from elf._protocol.member import Outcome, Position
 from elf._state.manager import StateManager
-from elf._sync.attempt import Attempt, Workload
+from elf._sync.attempt import Attempt
 from elf._sync.compile_overlap import split_compiled_graphs
 from elf._sync.context import StepContext, StepResult
+from elf._sync.gather import Workload
+from elf._sync.lost import until_lost
 from elf._train.advice import Advice
+from elf._train.agreement import Agreement
 from elf._train.config import LoopConfig
 from elf._train.ending import Ending
 from elf._train.progress import ProgressReporter
 from elf._train.record import Stage, StepRecord
-from elf._train.rounds import Rounds, until_lost
+from elf._train.rounds import Rounds
+from elf_proto._errors import Evicted
 
 NO_PART: Final = object()  # None is a part, if that is what the user's collate_fn returns
 
@@ -51,20 +54,25 @@ class _Work:
 
 
 class StepEngine:
+    """For the phase that `state` is in. `earlier` is the engine of the one before."""
+
     def __init__(
         self,
         participant: Participant,
-        source: BatchSource,
         context: StepContext,
         state: StateManager,
         leave_handler: LeaveHandler,
         progress: ProgressReporter,
+        agreement: Agreement,
         config: LoopConfig,
         log: FilteringBoundLogger,
+        earlier: "StepEngine | None" = None,
     ) -> None:
-        self._participant, self._source, self._context, self._state = participant, source, context, state
+        self._participant, self._context, self._state = participant, context, state
+        self.phase, self._source = state.phase, state.phase.source
         self._leave_handler, self._progress, self._config, self._log = leave_handler, progress, config, log
-        self._rounds = Rounds(participant, source, state, config, log)
+        earlier_rounds = earlier._rounds if earlier else None  # noqa: SLF001
+        self._rounds: Rounds = Rounds(participant, state, agreement, config, log, earlier_rounds)
         self._ending = Ending(participant, self._rounds, context, state, leave_handler, progress, log)
         self.advice = Advice(
             state.training, participant, log, micro_batches=context.micro_batches, portable=state.portable
@@ -72,6 +80,8 @@ class StepEngine:
         self._model_scans = state.training.structure.scans
         self._steps_done = 0
         self._checkpoint_due: int | None = None
+        self._position_before = 0  # the source's, at the start of this step
+        self._round_is_spent = False  # on work before the inner loop
         self._step: StepRecord | None = None
         self._work: _Work | None = None
         self._times_restored = self._members_lost = 0  # at the start of this step, and during it
@@ -83,7 +93,7 @@ class StepEngine:
     @property
     def stage(self) -> Stage | None:
         """Of the step that is under way, if there is one."""
-        return self._step.stage if self._step and not self.ended else None
+        return self._step.stage if self._step and not (self.ended or self._ending.phase_is_over) else None
 
     @property
     def round(self) -> Round | None:
@@ -99,7 +109,7 @@ class StepEngine:
     # From step to step
 
     def begin_step(self) -> StepRecord | None:
-        """None at the job's end, or after the user's own `leave()`. Any other ending raises."""
+        """None at the phase's end, or after the user's own `leave()`. Any other ending raises."""
         if not self._begin_round():
             self.advice.on_end()
             return None
@@ -107,8 +117,8 @@ class StepEngine:
         if self._checkpoint_due == self._source.step and self.is_leader and self._participant.check_gpu():
             self._state.save_in_background()
         self._state.begin_step()
-        self.seed("before", self._source.step)
-        self._step = StepRecord(self._source.batch())
+        self._step, self._position_before = StepRecord(self._source.batch()), self._source.step
+        self.seed("before", self._step.batch.step)
         self._times_restored, self._members_lost = self._state.times_restored, 0
         return self._step
 
@@ -122,25 +132,53 @@ class StepEngine:
         self._steps_done += 1
         if self._steps_done.bit_count() == 1:  # state grows, an optimizer's in its first step
             self._state.check_portable()
-        if (every := self._config.checkpoint_every) and self._source.step % every == 0:
-            self._checkpoint_due = self._source.step
+        if (every := self._config.checkpoint_every) and self._source.step // every > self._position_before // every:
+            self._checkpoint_due = self._source.step  # past the multiple, if that was skipped
 
     def _begin_round(self) -> bool:
-        participant, inside = self._participant, self._step.batch.step if self._step else None
-        if self._rounds.begin_step(inside):
-            return True
-        while self._state.is_final and not participant.outcome:
-            self._ending.finish()
-            if participant.outcome is Outcome.EVICTED and self._rounds.begin_step(inside):
-                return True  # the job had gone on without this worker
-        self._ending.conclude(alone=self._alone)
+        inside, is_member = self._step.batch.step if self._step else None, True
+        try:
+            if self._await_round(inside):
+                return True
+        except PhaseIsOver:
+            is_member = False
+        if is_member and not self._rounds.phase_is_over:
+            self._ending.conclude(alone=self._alone)
+        elif inside is not None:
+            raise Evicted(
+                f"the job has ended phase {self.phase.number} while this worker was in the inner loop of step "
+                f"{inside}, from where its script cannot follow: start it again"
+            )
+        elif is_member:
+            self._ending.end_phase()
+        else:
+            self._ending.pass_phase()
         return False
+
+    def _await_round(self, inside: int | None) -> bool:
+        participant, rounds, state = self._participant, self._rounds, self._state
+        while not rounds.begin_step(inside):
+            if rounds.phase_is_over or participant.outcome or not state.is_at_end:
+                return False
+            if self.phase.final:
+                self._ending.finish()
+            else:
+                rounds.end_phase()
+            # Or else the job has gone on without this worker, or its repair has failed.
+            if rounds.phase_is_over or participant.outcome not in (None, Outcome.EVICTED):
+                return False
+        return True
 
     # Through the attempts at one step
 
     def next_part(self) -> Any:
         """This member's next part of the batch, or `NO_PART` when it is time to `commit`."""
-        assert self._step and self.round
+        assert self._step
+        if self._round_is_spent:
+            self._round_is_spent = False
+            if not self._rounds.renew(is_inside=True):
+                self._begin_again(self._step)
+        assert self.round
         work = self._work = self._work or self._begin_attempt(self._step, self.round.group)
         if work.in_part:
             self.leave_part()
@@ -152,7 +190,7 @@ class StepEngine:
         self._leave_handler.allow_interrupts(True)
         part = self._source.load(self._rounds.balancer, number, places)
         work.attempt.begin_part()
-        self.seed("forward", self._source.step, places.start)
+        self.seed("forward", self._step.batch.step, places.start)
         split_compiled_graphs(self._config.split_compiled_graphs)
         work.in_part = True
         return part
@@ -167,6 +205,7 @@ class StepEngine:
         split_compiled_graphs(False)
         if self._work:
             self._work.in_part = False
+            self._work.attempt.leave_part()
 
     def commit(self) -> bool:
         """Sums the members' results and holds the ballot. If false, `next_part` goes on with a new attempt."""
@@ -177,16 +216,19 @@ class StepEngine:
             self._apply(step, round_, result, rates)
             return True
         self._context.drop()
-        if not self._begin_round():
-            raise NoStepLeft
-        assert self.round
-        if self._source.step != step.batch.step:  # it was evicted, and has come back further on
-            step.move_to(self._source.batch())
-        elif self.round.group.size < round_.group.size:
+        if self._begin_again(step) and self.round and self.round.group.size < round_.group.size:
             self._members_lost += 1
             if self._members_lost > 1 or self._alone:
                 self._suspect(step)
         return False
+
+    def _begin_again(self, step: StepRecord) -> bool:
+        """False if this worker was evicted, and has come back at another step."""
+        if not self._begin_round():
+            raise NoStepLeft
+        index, self._position_before = step.batch.step, self._source.step
+        step.move_to(self._source.batch())
+        return step.batch.step == index
 
     def _begin_attempt(self, step: StepRecord, group: Group) -> _Work:
         self._state.follow_changes()
@@ -195,7 +237,8 @@ class StepEngine:
             self._context.on_model_changed()
         self.advice.on_attempt()
         share = self._rounds.balancer.share(step.batch.size)
-        workload = Workload(step.batch.size, [len(part) for part in share.parts], share.first, share.total)
+        offset, sizes = share.parts[0].start if share.parts else 0, [len(part) for part in share.parts]
+        workload = Workload(step.batch.size, offset, sizes, share.first, share.total)
         return _Work(Attempt(self._context, group, workload, self._state.sample_weight), enumerate(share.parts))
 
     def _reduce_and_vote(
@@ -209,7 +252,7 @@ class StepEngine:
             # What the user's code set before the inner loop, such as a learning rate, was lost in a restore.
             restored = state.times_restored != self._times_restored
             result = attempt.finish_reduce(state.training.hyperparameters, rates, wants_hyperparameters=restored)
-            if self._participant.commit(round_, Position(source.step + 1, source.samples + step.batch.size)):
+            if self._participant.commit(round_, Position(*source.position_after())):
                 return result
         return None
 
@@ -220,7 +263,7 @@ class StepEngine:
         self.advice.on_commit(step.batch.step, round_, result, rates)
         self.seed("after", step.batch.step)
         self._rounds.balancer.record(result.compute_seconds)
-        self._progress.report(self._source, round_, result)
+        self._progress.report(self._source, step.batch.size, round_, result)
         if round_.group.size > 1 or round_.group.device.type == "cpu" or result.metrics.is_read:
             self.advice.on_loss(step.batch.step, round_, result.metrics.loss)  # never at the cost of a wait for the GPU
 
@@ -235,7 +278,8 @@ class StepEngine:
 
     def run_together(self, work: Callable[[Group], None]) -> bool:
         """Repeats `work` until it is committed. False if this worker is no longer a member of a running job."""
-        return not self.ended and self._rounds.repeat(work)
+        self._round_is_spent = self.stage is Stage.NEW
+        return not self.ended and self._rounds.repeat(work, before_inner_loop=self._round_is_spent)
 
     def note_progress_alone(self) -> None:
         """In work for which `run_together` was false."""
@@ -249,8 +293,13 @@ class StepEngine:
     # Endings other than the last step
 
     def on_loop_left(self, *, raised: bool) -> None:
-        """Either `stop` follows, or `on_next_step`."""
-        self._ending.on_loop_left(compare=not raised and self.stage in (Stage.NEW, Stage.COMMITTED))
+        """`stop`, `on_next_step` or `require_next_phase` follows."""
+        compare = not raised and self.stage in (Stage.NEW, Stage.COMMITTED)
+        self._ending.on_loop_left(compare=compare, alone=self._alone)
+
+    def require_next_phase(self, exception_at: str | None) -> None:
+        """Raises unless this phase has ended in such a way that the script may go on."""
+        self._ending.require_next_phase(self._step, exception_at)
 
     def on_next_step(self) -> None:
         self._ending.on_next_step()

@@ -18,21 +18,26 @@ _LINE_SECONDS = 10.0
 
 
 class ProgressReporter:
-    def __init__(self, telemetry: Telemetry, log: FilteringBoundLogger, total_steps: int, *, visible: bool) -> None:
-        self._telemetry, self._log, self._total, self._visible = telemetry, log, total_steps or None, visible
+    """For one phase, which is None if the job has no other."""
+
+    def __init__(self, telemetry: Telemetry, log: FilteringBoundLogger, phase: int | None, *, visible: bool) -> None:
+        self._telemetry, self._log, self._visible = telemetry, log, visible
+        self._phase = {} if phase is None else {"phase": phase}
+        self._total: int | None = None
         self._updated = self._logged = -math.inf
         self._bar: Progress | None = None
 
-    def report(self, source: BatchSource, round_: Round, result: StepResult) -> None:
+    def report(self, source: BatchSource, batch_size: int, round_: Round, result: StepResult) -> None:
         """After each commit."""
         self._telemetry.record_step(
-            samples_so_far=source.samples, batch_size=source.batch_size, compute_seconds=result.compute_seconds
+            samples_so_far=source.samples, batch_size=batch_size, compute_seconds=result.compute_seconds
         )
         steps, metrics, workers = source.step, result.metrics, round_.world_size
-        now, last = time.monotonic(), steps == self._total
+        now, last = time.monotonic(), steps == source.total_steps
         if now - self._updated < _UPDATE_SECONDS and not last:
             return
-        self._updated = now
+        self._updated, self._total = now, source.total_steps or None
+        self._telemetry.record_phase_end(source.total_steps)
         self._telemetry.record_loss(metrics.loss)
         step = f"{steps}/{self._total}" if self._total else str(steps)
         rate = self._telemetry.samples_per_second
@@ -41,12 +46,12 @@ class ProgressReporter:
             self.close()
         elif sys.stderr.isatty():
             plural = "s" * (workers > 1)
-            self._draw(steps, f"step {step}  loss {metrics.loss:.4g}  {rate:,} samples/s  {workers} worker{plural}")
+            where = "".join(f"{name} {value}  " for name, value in (self._phase | {"step": step}).items())
+            self._draw(steps, f"{where}loss {metrics.loss:.4g}  {rate:,} samples/s  {workers} worker{plural}")
         elif last or now - self._logged >= _LINE_SECONDS:
             self._logged = now
-            self._log.info(
-                "progress", step=step, loss=float(f"{metrics.loss:.4g}"), samples_per_second=rate, workers=workers
-            )
+            loss = float(f"{metrics.loss:.4g}")
+            self._log.info("progress", **self._phase, step=step, loss=loss, samples_per_second=rate, workers=workers)
 
     def _draw(self, steps: int, text: str) -> None:
         if self._bar is None:

@@ -1,30 +1,33 @@
 """Gets the members ready for a round: joiners have the state, all are at one step, and the batch is divided.
 
-It also holds the last round, in which they compare their final weights. A member whose loop has ended asks for that,
+It also holds a phase's last round, in which they compare their weights. A member whose loop has ended asks for that,
 and the others take part when they reach the next barrier or their own end.
 """
 
+import json
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
+from typing import NamedTuple
 
 from structlog.typing import FilteringBoundLogger
 
 from elf._client.participant import Participant, Round
-from elf._comm.group import ENDED, RAISED, CallMismatch, Group, LoopEnded
+from elf._comm.group import ENDED, RAISED, Group, LoopEnded
 from elf._data.shares import LoadBalancer
-from elf._data.source import BatchSource
 from elf._protocol.member import Outcome
 from elf._state.drift import DriftCheck
 from elf._state.manager import StateManager
+from elf._sync.lost import until_lost
+from elf._train.agreement import Agreement
 from elf._train.config import LoopConfig
-from elf_proto import elf_pb2 as pb
-from elf_proto._errors import CollectiveError, Evicted, UsageError
+from elf_proto._errors import CollectiveError, Refused
 
 SPOILED = "a repair of this worker's state has failed"
 
 _BARRIER = struct.Struct("<dq")  # a member's pace, and a digest of its weights
+_BARRIER_CALL = "step "
 
 
 class _Standing(IntEnum):
@@ -35,22 +38,37 @@ class _Standing(IntEnum):
     STALE = 2  # afterwards: its update may have gone wrong, so it gets the state again
 
 
+class _News(NamedTuple):
+    """The rest of what a member says at a barrier, as JSON. In a steady step it is left out."""
+
+    standing: int = _Standing.SOUND
+    is_inside: bool = False  # its inner loop
+    marks: list[int] = [0, 0, 0]  # noqa: RUF012
+
+
 class Rounds:
+    """For one phase. `earlier` is that of the phase before."""
+
     def __init__(
         self,
         participant: Participant,
-        source: BatchSource,
         state: StateManager,
+        agreement: Agreement,
         config: LoopConfig,
         log: FilteringBoundLogger,
+        earlier: "Rounds | None",
     ) -> None:
-        self._participant, self._source, self._state, self._config, self._log = participant, source, state, config, log
+        self._participant, self._state, self._config, self._log = participant, state, config, log
+        self._phase, self._source, self._agreement = state.phase, state.phase.source, agreement
         self._drift = DriftCheck(state.training, participant.alert, state.distrust, log)
-        self.newest: Round | None = None
+        self.newest: Round | None = earlier.newest if earlier else None
+        self.phase_is_over = False  # by the members' vote; never of the last
         self.balancer: LoadBalancer  # this step's, which as a rule is the generation's
         self._generations_balancer: LoadBalancer
-        self._barriers = 0  # in that generation
-        self._standing = _Standing.SOUND
+        self._group: Group | None = None  # that generation's
+        self._barriers = 0  # in it
+        self._standing: _Standing = earlier._standing if earlier else _Standing.SOUND  # noqa: SLF001
+        self._others_are_inside = False  # in this step
 
     def begin_step(self, inside: int | None) -> Round | None:
         """A round in which every member has the state and is about to train on it. None if there will be none.
@@ -58,9 +76,9 @@ class Rounds:
         `inside` is the step whose inner loop this worker is in, if this is a retry.
         """
         participant, state = self._participant, self._state
-        while not (state.is_final and participant.is_holder and participant.outcome is not Outcome.EVICTED):
-            round_ = self._begin(training=True)
-            if round_ is None:
+        self._others_are_inside = False
+        while not (state.is_at_end and participant.is_holder and participant.outcome is not Outcome.EVICTED):
+            if self.phase_is_over or (round_ := self._begin(training=True)) is None:
                 break
             group = round_.group
             if not round_.has_joiners or group.rank < group.holders:
@@ -74,13 +92,29 @@ class Rounds:
                     participant.commit(round_)
                 elif not self._source.exhausted:
                     self._update_standing(inside)
-                    if self._barrier(round_):
+                    if self._barrier(round_, is_inside=inside is not None):
                         return round_
         return None
 
-    def repeat(self, work: Callable[[Group], None]) -> bool:
-        """Between steps: runs `work` until it is committed. False if the job has ended, or this membership has."""
-        while round_ := self._begin(training=False):
+    def renew(self, *, is_inside: bool) -> Round | None:
+        """A further round in a step that has begun. Nobody joins in it, since the user's code has run in part."""
+        while not (self.phase_is_over or self._state.is_spoiled) and (round_ := self._begin(training=False)):
+            with until_lost(round_.group):
+                # A failure may have kept some from passing the barrier, so each generation holds it again.
+                if self._barriers or self._barrier(round_, is_inside=is_inside):
+                    return round_
+        return None
+
+    def repeat(self, work: Callable[[Group], None], *, before_inner_loop: bool) -> bool:
+        """Runs `work` until it is committed. False if the job has ended, or this membership has.
+
+        Also if a member will not come, because it has come back from an eviction inside its inner loop.
+        """
+        while not (before_inner_loop and self._others_are_inside):
+            if not (round_ := self.renew(is_inside=False) if before_inner_loop else self._begin(training=False)):
+                break
+            if before_inner_loop and self._others_are_inside:
+                break
             with until_lost(round_.group):
                 try:
                     work(round_.group)
@@ -116,68 +150,101 @@ class Rounds:
                     return together
         return participant.outcome is Outcome.EVICTED and not raised
 
+    def end_phase(self) -> None:
+        """This member has left the loop of a phase that is not the last. `phase_is_over` says whether all agree."""
+        self._state.check_structure()
+        while not (self.phase_is_over or self._state.is_spoiled) and (round_ := self._begin(training=False)):
+            with until_lost(round_.group):
+                try:
+                    round_.group.exchange(ENDED)
+                except LoopEnded as mismatch:
+                    if not self._all_can_compare(mismatch):
+                        continue
+                self._repair_final_weights(round_)
+
     def keep_others_waiting(self) -> None:
         """Renews the deadline of a member that waits to compare, while the rest do work that `repeat` has given up."""
-        if self.newest and not self._participant.outcome:
+        if self.newest and not (self._participant.outcome or self._others_are_inside or self.phase_is_over):
             with suppress(CollectiveError):
                 self.newest.group.exchange("work that each member does by itself")
 
     def _all_can_compare(self, mismatch: LoopEnded) -> bool:
         """A member that is in an evaluation, say, may have other weights swapped in. It will come later."""
-        return set(mismatch.calls) <= {ENDED, self._barrier_call}
+        return all(call == ENDED or call.startswith(_BARRIER_CALL) for call in mismatch.calls)
 
     def _repair_final_weights(self, round_: Round) -> bool:
         if senders := self._drift.senders(round_.group, round_.group.size):
             self._state.transfer(round_.group, senders)
-            return self._participant.commit(round_)  # or a finish could cut the transfer short
-        return True
+        if not self._phase.final:
+            self.phase_is_over = self._participant.commit(round_)
+            return self.phase_is_over
+        return not senders or self._participant.commit(round_)  # or a finish could cut the transfer short
 
     def _begin(self, *, training: bool) -> Round | None:
         if round_ := self._participant.begin(training=training):
-            if self.newest is None or round_.group is not self.newest.group:
+            if round_.group is not self._group:
                 micro_batch_size, balance = self._config.micro_batch_size, self._config.balance
                 self._generations_balancer = LoadBalancer(
                     round_.rank, round_.world_size, micro_batch_size, balance=balance
                 )
-                self._barriers = 0
+                self._group, self._barriers = round_.group, 0
             self.newest = round_
         return round_
-
-    @property
-    def _barrier_call(self) -> str:
-        return f"step {self._source.step}"
 
     def _update_standing(self, inside: int | None) -> None:
         if inside is None and self._standing:
             self._standing = _Standing.STALE
-        elif inside is not None and inside != self._source.step:
+        elif inside is not None and inside != self._source.batch().step:
             self._standing = _Standing.BEHIND
 
-    def _barrier(self, round_: Round) -> bool:
+    def _barrier(self, round_: Round, *, is_inside: bool) -> bool:
         """Before the user's code sees a step. If true, it is certain that no member ended the job at the last."""
-        group, batch_size, self.balancer = round_.group, self._source.batch_size, self._generations_balancer
+        group, batch, self.balancer = round_.group, self._source.batch(), self._generations_balancer
+        if self._state.sample_weight is not None:
+            self._agreement.forget_model()
         if group.size == 1 or group.version == 1:
             self._go_on_unaided()
         if group.size == 1:
+            self._barriers += 1
             return True
         digest = self._drift.digest(group) if self._is_comparison_due(group) else 0
-        standing = bytes([self._standing]) if self._standing else b""
+        own = _News(self._standing, is_inside, self._agreement.marks(batch, in_full=not self._barriers))
+        payload = _BARRIER.pack(self.balancer.pace(), digest)
+        if group.version > 1 and own != _News():
+            payload += json.dumps(own).encode()
         try:
-            answers = group.exchange(self._barrier_call, _BARRIER.pack(self.balancer.pace(), digest) + standing)
+            answers = group.exchange(
+                f"{_BARRIER_CALL}{self._source.step if group.version > 1 else batch.step}", payload
+            )
         except LoopEnded as mismatch:
             if self._all_can_compare(mismatch):
                 self._repair_final_weights(round_)
             return False
-        standings = [int.from_bytes(answer[_BARRIER.size :]) for answer in answers]
-        if any(standings) and not self._help_returners(group, standings):
-            return False
+        if any(len(answer) > _BARRIER.size for answer in answers):
+            news = [_News(*json.loads(answer[_BARRIER.size :] or b"[]")) for answer in answers]
+            if not self._hear(group, news):
+                return False
         self._barriers += 1
         paces, digests = zip(*map(_BARRIER.unpack_from, answers), strict=True)
         if len(set(digests)) > 1:
             self._state.transfer(group, self._drift.senders_after_difference(group, group.size))
-        if self._generations_balancer.rebalance(paces, batch_size):
-            samples = sum(map(len, self.balancer.share(batch_size).parts))
+        if self._generations_balancer.rebalance(paces, batch.size):
+            samples = sum(map(len, self.balancer.share(batch.size).parts))
             self._log.info("new share", reason="the members' speeds differ", samples=samples)
+        return True
+
+    def _hear(self, group: Group, news: list[_News]) -> bool:
+        """False if the barrier has to be held again."""
+        if objections := self._agreement.objections(group, self._source.batch(), [each.marks for each in news]):
+            if reason := objections.get(group.rank):
+                self._state.distrust()
+                self._participant.quit(reason := f"this worker differs from the other members: {reason}")
+                raise Refused(reason)
+            return False
+        standings = [each.standing for each in news]
+        if any(standings) and not self._help_returners(group, standings):
+            return False
+        self._others_are_inside |= any(each.is_inside for each in news)
         return True
 
     def _help_returners(self, group: Group, standings: list[int]) -> bool:
@@ -203,21 +270,6 @@ class Rounds:
     def _is_comparison_due(self, group: Group) -> bool:
         """Also after a generation's first step, which shows at once what a joiner's script does otherwise."""
         every = self._config.drift_every
+        if self._phase.number and self._state.sample_weight is None:  # after the code between two phases
+            return True
         return every is not None and (self._source.step % every == 0 or (self._barriers == 1 and group.version > 1))
-
-
-@contextmanager
-def until_lost(group: Group) -> Iterator[None]:
-    """Around a round's work. If the round is lost, the block just ends, and the caller begins another."""
-    try:
-        yield
-    except CallMismatch as error:
-        raise UsageError(
-            f"{error}. Every member must call trainer.evaluate() and trainer.save() after the same steps: "
-            "decide by step.index or step.loss, and put only what follows under `if trainer.is_leader`"
-        ) from None
-    except LoopEnded as error:
-        with suppress(CollectiveError):  # this member may have begun collectives that can never end
-            group.fail(str(error), pb.Failure.PEER)
-    except (CollectiveError, Evicted):
-        pass

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from elf._sync.attempt import Attempt
 from elf._sync.metrics import StepMetrics
@@ -46,11 +47,24 @@ class Step:
         `loss` is a mean, and `weight` is what it is a mean over: by default the part's samples, or else, say, its
         tokens. The step's gradient is the weighted mean over the whole batch.
         """
-        self._inside("backward").backward(loss, weight, inputs=inputs, retain_graph=retain_graph)
+        self._inside("backward()").backward(loss, weight, inputs=inputs, retain_graph=retain_graph)
 
     def add(self, **sums: Any) -> None:
         """Adds numbers or tensors to `totals`."""
-        self._inside("add").add(sums)
+        self._inside("add()").add(sums)
+
+    @_disable_dynamo
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        """The rows of `x` from all parts, in the batch's order. Gradients flow back to each part.
+
+        If a peer is lost, the result has the right shape and no meaning, and the inner loop runs again.
+        """
+        return self._inside("all_gather()").all_gather(x)
+
+    @property
+    def offset(self) -> int:
+        """The place of this part's first sample in the batch."""
+        return self._inside("offset").offset
 
     @property
     def loss(self) -> float:
@@ -65,6 +79,10 @@ class Step:
     @property
     def index(self) -> int:
         return self._record.batch.step
+
+    @property
+    def phase(self) -> int:
+        return self._engine.phase.number
 
     @property
     def epoch(self) -> int:
@@ -83,9 +101,9 @@ class Step:
         """The whole batch's dataset indices, in order."""
         return self._record.batch.indices()
 
-    def _inside(self, method: str) -> Attempt:
+    def _inside(self, member: str) -> Attempt:
         if (attempt := self._engine.attempt_in(self._record)) is None:
-            raise UsageError(f"step.{method}() belongs inside the inner loop, `for part in step:`")
+            raise UsageError(f"step.{member} belongs inside the inner loop, `for part in step:`")
         return attempt
 
     def _after(self, attribute: str) -> StepMetrics:

@@ -7,22 +7,48 @@ frame shows whether an exception is on its way through.
 import dis
 import gc
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from elf._train.engine import StepEngine
 from elf._train.step import Step
 
 _SUSPENDED = ("YIELD_VALUE", "RESUME")
 
 
-class Steps(Generator[Step, None, None]):
-    """`on_left` is called as a loop is left early, with the place of the exception if one is the cause."""
+class Loop:
+    """What is known of the user's loop over one phase. It does not hold the iterator, whose end tells of a `break`."""
 
-    def __init__(
-        self, steps: Generator[Step, None, None], on_left: Callable[[str | None], None], on_next: Callable[[], None]
-    ) -> None:
-        self._steps, self._on_left, self._on_next = steps, on_left, on_next
+    def __init__(self, engine: StepEngine) -> None:
+        self.engine = engine
+        self.is_dropped = False  # whether the iterator is gone before its end
+        self.exception_at: str | None = None  # where one has left the loop
+
+    def steps(self) -> Generator[Step, None, None]:
+        while record := self.engine.begin_step():
+            try:
+                yield Step(self.engine, record)
+            except GeneratorExit:  # a `break`, or an exception: `Steps` and the `with` block can tell which
+                self.is_dropped = True
+                raise
+            self.engine.end_step()
+
+    def on_left(self, exception_at: str | None) -> None:
+        self.exception_at = exception_at
+        self.engine.on_loop_left(raised=exception_at is not None)
+
+    def on_next(self) -> None:
+        self.exception_at = None
+        self.engine.on_next_step()
+
+
+class Steps(Generator[Step, None, None]):
+    """With no `loop` it yields nothing."""
+
+    def __init__(self, loop: Loop | None) -> None:
+        self._loop = loop
+        self._steps = loop.steps() if loop else (each for each in list[Step]())
 
     def __iter__(self) -> Generator[Step, None, None]:
         """A generator that only the loop holds, even if this object is kept in a variable or a progress bar."""
@@ -30,15 +56,23 @@ class Steps(Generator[Step, None, None]):
             while step := next(self, None):
                 yield step
         except GeneratorExit:
-            self._on_left(_place_of_exception(sys._getframe().f_back))
+            assert self._loop
+            self._loop.on_left(_place_of_exception(sys._getframe().f_back))
             raise
 
     def send(self, value: None) -> Step:
-        self._on_next()
+        if self._loop:
+            self._loop.on_next()
         return self._steps.send(value)
 
     def throw(self, *exception: Any) -> Step:
         return self._steps.throw(*exception)
+
+    def close(self) -> None:
+        """Like a `break`."""
+        if self._loop and not (self._loop.engine.phase.final or self._loop.exception_at or sys.exception()):
+            self._loop.on_left(None)
+        super().close()
 
 
 def _place_of_exception(frame: FrameType | None) -> str | None:

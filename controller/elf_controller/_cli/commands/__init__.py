@@ -2,7 +2,7 @@
 
 import typer
 
-from elf_controller._cli.commands import controller, events, forget, remove, run, status
+from elf_controller._cli.commands import checkpoints, controller, events, forget, remove, run, status
 
 
 def register(app: typer.Typer) -> None:
@@ -10,3 +10,4 @@ def register(app: typer.Typer) -> None:
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
     for command in (controller.controller, status.status, events.events, remove.remove, forget.forget):
         app.command()(command)
+    app.command()(checkpoints.checkpoints)
