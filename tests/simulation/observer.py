@@ -63,7 +63,7 @@ class ObservedMember(Member):
             self._referee.assigned(self, assignment)
         if self.verdict is not verdict:
             self._referee.obeyed_verdict(self._process)
-        if self.dismissal is not dismissal:
+        if self.dismissal is not dismissal and self._process.member is self:
             self._referee.dismissed(self._process)
 
     def on_built(self, generation, failure=None):

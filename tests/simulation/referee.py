@@ -5,7 +5,7 @@
 2. Nothing committed is lost: a verdict keeps whatever a member has told the controller, no holder of the newest
    state is sent away for want of one, and a job that has trained never starts afresh.
 3. Joining and leaving stop no one: no holder waits for a build at a switch, and churn alone causes no recovery,
-   unless the job ends a phase between a joiner's go and its switch.
+   unless a phase ends between a go and its switch.
 4. The controller is not in the step: a job trains to its end while the controller is down.
 """
 
@@ -37,7 +37,8 @@ class Referee:
         self._ranks = {}  # who has each rank of each generation
         self._built_upon = set()  # states that a later ballot was committed on
         self._outage_began = False
-        self._missed_phase = False
+        # A member that alone breaks out of its loop does not switch with the others.
+        self._missed_phase = any(ending == "leader breaks" for _, ending in run.phases)
         self._disbanded = False  # those who go then do not wait for each other
 
     # The controller

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import filelock
 import pytest
 import torch
+import torch._dynamo  # or an optimizer would, after the heap is frozen
 
 from elf._base.gpu import GpuMonitor
 from elf._comm.backends import build_backend

@@ -1,12 +1,24 @@
 """Runs a user's script, unchanged, in a worker of the test harness."""
 
 import os
+import re
 import sys
+from pathlib import Path
 from unittest import mock
 
 import elf
 from support.harness import await_go, kill
 from support.regression import sizes
+
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(page):
+    """Each section's block of code, by its heading."""
+    sections = re.split(r"^#+ (?=[A-Z])", (DOCS / page).read_text(), flags=re.MULTILINE)
+    found = {section.partition("\n")[0]: re.findall(r"```\w+\n(.*?)```", section, re.DOTALL) for section in sections}
+    return {heading: "".join(code) for heading, code in found.items() if code}
 
 
 def run_script(actor, source, folder, *arguments, **step_options):
@@ -19,6 +31,7 @@ def run_script(actor, source, folder, *arguments, **step_options):
                 yield step
                 actor.tell("step", (step.index, self.world_size))
                 actor.tell("loss", (step.index, step.loss))
+                actor.tell("indices", (step.index, step.indices))
                 actor.at("after", step.index, self)
 
     folder.mkdir(exist_ok=True)

@@ -1,25 +1,14 @@
 """The very code of docs/from-ddp.md and docs/recipes.md, through a join and a kill."""
 
 import json
-import re
 import socket
-from pathlib import Path
 
 import pytest
 import torch
 
 import elf
 from support.both_ways import assert_same
-from support.scripts import relay, run_script
-
-DOCS = Path(__file__).parents[3] / "docs"
-
-
-def blocks(page):
-    """Each section's block of code, by its heading."""
-    sections = re.split(r"^#+ (?=[A-Z])", (DOCS / page).read_text(), flags=re.MULTILINE)
-    found = {section.partition("\n")[0]: re.findall(r"```\w+\n(.*?)```", section, re.DOTALL) for section in sections}
-    return {heading: "".join(code) for heading, code in found.items() if code}
+from support.scripts import blocks, relay, run_script
 
 
 def test_both_sides_of_the_diff_give_the_same_weights(cluster, tmp_path):

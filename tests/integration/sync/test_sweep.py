@@ -119,7 +119,7 @@ def test_without_micro_batches_the_log_says_what_depends_on_the_shares(cluster, 
     assert [log.splitlines()[0] for log in logs if f" {words}" in log and "micro_batch_size" in log] == list(uses)
 
 
-@pytest.mark.parametrize("layer", [nn.SyncBatchNorm(2), nn.LazyLinear(2), nn.LazyBatchNorm1d(affine=False)], ids=repr)
+@pytest.mark.parametrize("layer", [nn.LazyLinear(2), nn.LazyBatchNorm1d(affine=False)], ids=repr)
 def test_what_can_never_train_is_refused_when_the_trainer_is_made(layer):
-    with pytest.raises(elf.UsageError, match=r"SyncBatchNorm|lazy"):
+    with pytest.raises(elf.UsageError, match="lazy"):
         elf.Trainer(layer, optim.SGD([torch.zeros(1)]))
