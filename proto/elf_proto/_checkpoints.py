@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 NAME = re.compile(r"step-(\d+)-(\w+)-\w+\.pt")
+# Begins the last part of the name if a `break` has ended a phase there, so that it sorts after any other of its step.
+BREAK_MARK = "x"
 
 
 class Checkpoint(NamedTuple):
@@ -15,6 +17,10 @@ class Checkpoint(NamedTuple):
     step: int
     run_id: str
     path: Path
+
+    @property
+    def is_at_break(self) -> bool:
+        return self.path.name.rpartition("-")[2].startswith(BREAK_MARK)
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

@@ -93,6 +93,7 @@ class Hello(google.protobuf.message.Message):
     TRAITS_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     GOES_FURTHER_FIELD_NUMBER: builtins.int
+    BETWEEN_PHASES_FIELD_NUMBER: builtins.int
     job: builtins.str
     worker: builtins.str
     """The identity of this join. A worker that joins again takes a new one."""
@@ -113,6 +114,8 @@ class Hello(google.protobuf.message.Message):
     """Which call of steps() the worker is in, from 0. Unset if its script has only one."""
     goes_further: builtins.bool
     """Its script trains further than the one that finished the job, in a way that total_steps cannot show."""
+    between_phases: builtins.bool
+    """It has passed over the phase before `phase`, and is still in its own code. It gets no rank until its next hello."""
     @property
     def description(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What must be equal on all members: variables, model, batch size and so on."""
@@ -137,9 +140,10 @@ class Hello(google.protobuf.message.Message):
         traits: collections.abc.Iterable[global___Trait] | None = ...,
         phase: builtins.int | None = ...,
         goes_further: builtins.bool = ...,
+        between_phases: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_phase", b"_phase", "phase", b"phase"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_phase", b"_phase", "can_resume", b"can_resume", "description", b"description", "goes_further", b"goes_further", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "phase", b"phase", "total_steps", b"total_steps", "traits", b"traits", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_phase", b"_phase", "between_phases", b"between_phases", "can_resume", b"can_resume", "description", b"description", "goes_further", b"goes_further", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "phase", b"phase", "total_steps", b"total_steps", "traits", b"traits", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_phase", b"_phase"]) -> typing.Literal["phase"] | None: ...
 
 global___Hello = Hello

@@ -84,7 +84,8 @@ def with_trainer(process):
     run, faults = process.run, elf.testing.FaultPlan()
     model, optimizer = _build()
     notes = elf.State(phases=())  # of each step so far, since a `break` can end one anywhere
-    options = _options(process) | {"faults": faults, "leave_timeout": LEAVE_TIMEOUT, "progress": False}
+    leave_timeout = LEAVE_TIMEOUT * (2 if run.gathers else 1)  # a step then has twice the exchanges
+    options = _options(process) | {"faults": faults, "leave_timeout": leave_timeout, "progress": False}
     if run.checkpoints:
         options |= {"checkpoint_dir": "/", "checkpoint_every": 3}  # any folder that exists: its files are made up
     lengths = [*(length for length, _ in run.phases), process.total_steps - sum(length for length, _ in run.phases)]

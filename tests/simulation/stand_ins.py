@@ -24,6 +24,7 @@ from elf._protocol.member import Member
 from elf._state import checkpoint_files
 from elf._state.manager import StateManager
 from elf._sync.bucketed import BucketedReducer
+from elf._train.copies import copied_parameter
 from elf_proto._client import Client
 from elf_proto._log import get_logger
 from simulation import backend, disk, observer, rpc, sockets, threads
@@ -82,6 +83,7 @@ _STAND_INS = [
     (checkpoint_files.remove_files, lambda *_, **__: None),
     (filelock.FileLock, disk.FileLock),
     (GpuMonitor, _Gpu),
+    (copied_parameter, lambda *_: None),  # all simulated processes have one heap
     (get_logger, _Log),
     (uuid, SimpleNamespace(uuid4=lambda: SimpleNamespace(hex=current_process().new_identity()))),
     (

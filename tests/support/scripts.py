@@ -10,7 +10,6 @@ import elf
 from support.harness import await_go, kill
 from support.regression import sizes
 
-
 DOCS = Path(__file__).parents[2] / "docs"
 
 

@@ -78,10 +78,13 @@ class WaitList:
         self._ready.pop(worker, None)
 
     def ready(self) -> list[str]:
-        return [worker for worker, entry in self._ready.items() if entry.hello.phase == self.phase]
+        return [worker for worker, entry in self._ready.items() if self._is_in_phase(entry.hello)]
 
     def in_phase(self) -> list[str]:
-        return [worker for worker, entry in self._waiting.items() if entry.hello.phase == self.phase]
+        return [worker for worker, entry in self._waiting.items() if self._is_in_phase(entry.hello)]
+
+    def _is_in_phase(self, hello: pb.Hello) -> bool:
+        return hello.phase == self.phase and not hello.between_phases
 
     def has_state(self) -> bool:
         return any(entry.hello.held_step for entry in self._waiting.values())
@@ -95,7 +98,8 @@ class WaitList:
         starting = self._record.stage is Stage.WAITING and not next(reversed(entries)).hello.held_step
         if starting and len(entries) < next(iter(entries)).hello.initial_workers:
             return None
-        return best_founder([entry.hello for entry in entries])
+        hellos = [entry.hello for entry in entries if not entry.hello.between_phases]
+        return best_founder(hellos) if hellos else None
 
     def misfits(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
         """Those of `workers` that cannot train beside the live `members`, each with why.

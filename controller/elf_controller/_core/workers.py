@@ -25,6 +25,7 @@ class WorkerState:
         """Takes a later hello. In place, since the wait list has the same object."""
         own = self.hello
         own.phase, own.held_step, own.can_resume = hello.phase, min(hello.held_step, own.held_step), hello.can_resume
+        own.between_phases = hello.between_phases
         del own.traits[:]
         own.traits.extend(bounded(hello).traits)
 

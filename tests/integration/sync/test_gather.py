@@ -49,7 +49,7 @@ def all_rows(model, step, x, ids):
 
 def ragged_rows(model, step, x, ids):
     """Some parts give none."""
-    kept = step.all_gather(model(x)[ids % 4 == 0])
+    kept = step.all_gather(model(x)[ids % 4 == 0] if (ids % 4 == 0).any() else x.new_zeros(0, 4))
     step.backward((model(x) - kept.sum(0)).square().mean())
 
 

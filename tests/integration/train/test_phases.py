@@ -8,6 +8,7 @@ import torch
 
 import elf
 from elf._state.manager import StateManager
+from elf._train.rounds import Rounds
 from support.harness import Trap, await_go, freeze, kill, pause, protocol_state, terminate, wait_until
 from support.operating import elf_in_process
 from support.phased import STEPS, Script, assert_finished, plain, train
@@ -115,6 +116,18 @@ def test_a_crash_between_phases_loses_nothing(cluster, saving):
     resumed = cluster.spawn(train, **saving)
     assert_finished([resumed])
     assert trained(resumed)[0] == 12
+
+
+def interrupt(actor, trainer):
+    raise KeyboardInterrupt
+
+
+def test_a_break_that_is_interrupted_is_saved_before_the_code_behind_it_runs(cluster, saving):
+    script = {("after", 11): Trap(Rounds, "end_phase", interrupt)}
+    assert isinstance(cluster.spawn(train, script=script, **saving).error(), KeyboardInterrupt)
+    resumed = cluster.spawn(train, **saving)
+    assert_finished([resumed])
+    assert resumed.told("place")[0][:2] == (2, 12)
 
 
 def test_a_death_in_the_checkpoint_of_a_phase(cluster, saving):
@@ -265,11 +278,20 @@ def test_evaluate_and_save_are_refused_between_phases(trainer, script, tmp_path)
         run_phase(trainer, script)
 
 
-def test_a_phase_must_have_ended_before_the_next(trainer, script):
+def test_a_phase_must_have_ended_before_the_next(script, saving):
+    with (
+        pytest.raises(elf.UsageError, match="has not ended"),
+        elf.Trainer(script.model, script.optimizer, **saving) as trainer,
+    ):
+        run_phase(trainer, script, final=False)
+        next(steps := trainer.steps(dataset(), batch_size=8, final=False))
+        run_phase(trainer, script)
+    assert steps and saved_steps(saving["checkpoint_dir"]) == [2]
+
+
+def test_closing_the_iterator_is_a_break(trainer, script):
     steps = trainer.steps(dataset(), batch_size=8, final=False)
     next(steps)
-    with pytest.raises(elf.UsageError, match="has not ended"):
-        run_phase(trainer, script)
     steps.close()
     with pytest.raises(elf.UsageError, match="has ended this phase"):
         next(steps)

@@ -131,7 +131,10 @@ class Session:
         self._held = None
         self._hang.disarm()
         if self._newest:
-            self.join(self._spec._replace(phase=(self._spec.phase or 0) + 1, traits=()))
+            self._spec = self._spec._replace(phase=(self._spec.phase or 0) + 1, traits=())
+            hello = self._hello(self._settings.initial_workers)
+            hello.between_phases = True
+            self._membership.enter_phase(hello)
 
     def _hello(self, initial_workers: int) -> pb.Hello:
         held = self._held

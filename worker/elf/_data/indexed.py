@@ -87,6 +87,7 @@ class IndexedSource:
         if self._planned is None:
             schedule = self._schedule
             cursor = schedule.upcoming(self._cursor)
+            assert not schedule.is_over(cursor)
             size = schedule.size(cursor)
             following = schedule.upcoming(after := schedule.after(cursor, size))
             batch = GlobalBatch(

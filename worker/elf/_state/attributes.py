@@ -50,10 +50,13 @@ class Attributes:
                 self._initial.setdefault(name, {}).update(changes)
 
     def adopt_objects(self, before: Values, after: Values, new: Container[str]) -> None:
-        """Takes snapshots from around code that every process runs. What that has built need not be carried."""
+        """Takes snapshots from around code that every process runs. What that has built need not be carried.
+
+        A `new` owner's plain values are, since it may be a copy of one that training has changed.
+        """
         for name, now in after.items():
             if name in new:
-                self._initial[name] = now
+                self._initial[name] = {key: value for key, value in now.items() if _is_own(value)}
             else:
                 changes = _changes(before.get(name, {}), now)
                 self._initial.setdefault(name, {}).update({k: v for k, v in changes.items() if isinstance(v, _Other)})
@@ -97,6 +100,10 @@ def changed_names(before: Values, now: Values) -> list[str]:
     return [
         f"{n}.{key}".lstrip(".") for n, own in changes.items() for key, v in own.items() if not isinstance(v, _Other)
     ]
+
+
+def _is_own(value: Any) -> bool:
+    return isinstance(value, _Other) or (isinstance(value, str) and value.startswith("cuda"))
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

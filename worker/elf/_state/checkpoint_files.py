@@ -21,7 +21,7 @@ from elf._base import codec
 from elf._base.codec import Encoded
 from elf._base.files import partial_files, patiently, remove_unless_locked, save_atomically
 from elf._base.plain import are_equal, plain
-from elf_proto._checkpoints import NAME, Checkpoint, newest_first
+from elf_proto._checkpoints import BREAK_MARK, NAME, Checkpoint, newest_first
 from elf_proto._errors import CheckpointError
 
 FORMAT_VERSION = 2
@@ -33,8 +33,9 @@ class Damaged(Exception):
     """The file can be read, and its content is bad."""
 
 
-def new_file(folder: Path, step: int, run_id: str) -> Checkpoint:
-    return Checkpoint(step, run_id, folder / f"step-{step:09d}-{run_id}-{uuid.uuid4().hex[:8]}.pt")
+def new_file(folder: Path, step: int, run_id: str, *, at_break: bool) -> Checkpoint:
+    unique = BREAK_MARK * at_break + uuid.uuid4().hex[:8]
+    return Checkpoint(step, run_id, folder / f"step-{step:09d}-{run_id}-{unique}.pt")
 
 
 def list_files(folder: Path) -> list[Checkpoint]:

@@ -24,9 +24,10 @@ class CheckpointFolder:
         self._path, self._log, self._keep = path, log, keep
         self._known: dict[Checkpoint, Health] = {}  # a file never changes, so none is read twice for this
 
-    def has(self, step: int, run_id: str) -> bool:
+    def has(self, step: int, run_id: str, *, at_break: bool) -> bool:
         """That step or a later one."""
-        return any(file.step >= step and file.run_id == run_id for file in list_files(self._path))
+        own = (file for file in list_files(self._path) if file.run_id == run_id)
+        return any((file.step, file.is_at_break) >= (step, at_break) for file in own)
 
     def read_newest(self, after: int = -1, until: float = math.inf) -> tuple[Encoded | None, set[Path]]:
         """Of those between the two steps. Also returns the damaged files that it passed over."""
@@ -47,10 +48,10 @@ class CheckpointFolder:
             raise CheckpointError(f"every checkpoint in {self._path} is damaged; move them away to start afresh")
         return None, damaged
 
-    def write(self, step: int, run_id: str, state: Encoded) -> Path:
+    def write(self, step: int, run_id: str, state: Encoded, at_break: bool = False) -> Path:
         if others := {file.run_id for file in list_files(self._path)} - {run_id}:
             raise CheckpointError(f"{self._path} holds the checkpoints of run {min(others)}: one job a folder")
-        file = new_file(self._path, step, run_id)
+        file = new_file(self._path, step, run_id, at_break=at_break)
         try:
             self._write_making_room(file, state)
         except (OSError, RuntimeError) as error:

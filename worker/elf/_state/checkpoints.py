@@ -23,6 +23,7 @@ class _Snapshot(NamedTuple):
     step: int
     run_id: str
     state: Encoded
+    at_break: bool = False
 
 
 class Checkpointer:
@@ -63,14 +64,14 @@ class Checkpointer:
                 self._writer = threading.Thread(target=self._write_all, name="elf-checkpoints", daemon=True)
                 self._writer.start()
 
-    def ensure(self, step: int, run_id: str, capture: Callable[[], Encoded]) -> None:
+    def ensure(self, step: int, run_id: str, capture: Callable[[], Encoded], *, at_break: bool = False) -> None:
         """Returns once that step or a later one is on disk. Of several members that call this, one writes."""
         with self._lock:
             self._next = None
         self.wait()
         with self._write_lock():
-            if not self._files.has(step, run_id):
-                self._write(_Snapshot(step, run_id, capture().copy()))
+            if not self._files.has(step, run_id, at_break=at_break):
+                self._write(_Snapshot(step, run_id, capture().copy(), at_break))
 
     def wait(self) -> None:
         if writer := self._writer:

@@ -74,6 +74,7 @@ class StateManager:
         self._condition = _Condition.FRESH
         self._at_step_start: Settings | None = None
         self._at_break: dict[str, Any] = {}
+        self._has_broken_out = False
         self._before_forward: Values | None = None
         self._resumed_within_step = False
         self._as_resumed: tuple[Values, int] | None = None
@@ -119,7 +120,8 @@ class StateManager:
         self.phase, self._source = Phase(self._next_phase, source, final, seed), source
         if self._history:
             self._history.begin(self.phase.number, source, final=final)
-        self.is_between_phases, self.sample_weight, self._commits = False, None, 0
+        self.is_between_phases = self._has_broken_out = False
+        self.sample_weight, self._commits = None, 0
         self._checked_structure = self.training.structure.scans
 
     def end_phase(self, next_start: tuple[int, int] | None = None) -> None:
@@ -224,6 +226,11 @@ class StateManager:
         assert not self.is_spoiled
         self._condition = _Condition.CURRENT
 
+    def note_break(self) -> None:
+        """Out of a phase that is not the last. A resume would not run that line again, so a checkpoint must say so."""
+        self.confirm()
+        self._has_broken_out, self._at_step_start = True, None
+
     def hold_modes(self, *, held: bool) -> None:
         """From a `break` on, so that a `model.eval()` behind the loop does not reach a run that trains further."""
         extras = self.training.modules.extras(live=False)[0] if held and self._checkpointer else {}
@@ -308,7 +315,8 @@ class StateManager:
         """`final` is for the end of the job, or of a phase."""
         if self._checkpointer and self._is_current and self._source.step:
             capture = partial(self._capture, settings=None if final else self._at_step_start, is_end=final)
-            self._checkpointer.ensure(self._source.step, self.run_id, capture)
+            at_break = (final or self._has_broken_out) and not (self.phase.final or self._source.exhausted)
+            self._checkpointer.ensure(self._source.step, self.run_id, capture, at_break=at_break)
 
     def rescue(self) -> Path | None:
         """Writes a checkpoint to the working or the temporary directory, and returns its folder."""
@@ -339,6 +347,7 @@ class StateManager:
         run |= {"phase": self.phase.number, "phases": self._history.entries if self._history else []}
         values["fingerprints"] = [[each.name, each.value, *each.numbers] for each in self.samples]
         if not (live or source.exhausted):
+            is_end |= self._has_broken_out
             values |= {"ended_early": True} if is_end else {"next_batch": source.batch().description}
         return codec.encode(values | source.state_dict() | run, "the job's state", with_classes=True)
 

@@ -13,14 +13,14 @@ from elf_proto._errors import UsageError
 
 
 class ModuleState:
-    """Changes count from when this is made."""
+    """Changes count from when this is made. One that `is_late`, from between two phases, may have inherited some."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, *, is_late: bool = False) -> None:
         self.module = module
-        self._at_end_of_phase: tuple[dict[str, nn.Module], Values] | None = None
+        self._at_end_of_phase: tuple[dict[str, nn.Module], Values] | None = ({}, {}) if is_late else None
         self._attributes = Attributes(module.named_modules())
         self._buffer_names = {name for name, _ in module.named_buffers()}
-        self._caches = {name: _mark(buffer) for name, buffer in self._non_persistent()}
+        self._caches = {} if is_late else {name: _mark(buffer) for name, buffer in self._non_persistent()}
 
     def end_phase(self) -> None:
         modules = dict(self.module.named_modules())

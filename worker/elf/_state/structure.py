@@ -94,6 +94,11 @@ class Structure:
         self._add_outside(parameter)
         self._retired.append(parameter)
 
+    def drop_retired(self, outside: int) -> None:
+        """The job has only that many outside the model: its loop had taken the rest out of the optimizer."""
+        while len(self.outside) > outside and self.outside[-1] == len(self.parameters) - 1:
+            del self.outside[-1], self.parameters[-1], self.names[-1]
+
     def _add_outside(self, parameter: torch.Tensor) -> None:
         self._append(f"{len(self.outside)} outside the model", parameter)
         self.outside.append(len(self.parameters) - 1)

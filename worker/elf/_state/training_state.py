@@ -1,5 +1,6 @@
 """The state that must be the same on every member: model, optimizers, scaler and whatever `state=` names."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -93,7 +94,7 @@ class TrainingState:
         self._unsent = set(self._frozen_digests)
         known = {each.module: each for each in self._held_modules.values()}
         held = {name: each for name, each in self.holders.items() if isinstance(each, nn.Module)}
-        self._held_modules = {name: known.get(each) or ModuleState(each) for name, each in held.items()}
+        self._held_modules = {name: known.get(each) or ModuleState(each, is_late=True) for name, each in held.items()}
         for module in (self.modules, *self._held_modules.values()):
             module.begin_phase()
         self._aliases.begin_phase(self.holders)
@@ -193,6 +194,7 @@ class TrainingState:
         self.modules.load(values["model"], extras and extras["model"], live=live, unsent=unsent)
         for value in values["other_parameters"][len(structure.outside) :]:
             structure.add_retired(nn.Parameter(value.to(self.device)))
+        structure.drop_retired(len(values["other_parameters"]))
         for index, value in zip(structure.outside, values["other_parameters"], strict=False):
             self._load_outside(self.parameters[index], value)
         weights = [value for value in values["model"].values() if isinstance(value, torch.Tensor)]
@@ -283,6 +285,12 @@ class TrainingState:
                 if buffer is not None and key not in module._non_persistent_buffers_set:
                     weights[f"{prefix}.{key}".lstrip(".")] = buffer
         return {name: tensor.to(self.device) for name, tensor in weights.items() if is_plain(tensor)}
+
+    def checksum(self) -> int:
+        """Of all that `state_dict` has."""
+        skeleton, tensors = codec.encode(self.state_dict())
+        on_devices = [digest(each for each in tensors if each.is_cuda is kind) for kind in (False, True)]
+        return zlib.crc32(skeleton + repr(on_devices).encode())
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self.optimizers for group in each.param_groups]

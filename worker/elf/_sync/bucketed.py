@@ -83,7 +83,7 @@ class BucketedReducer:
         self._parameters, self._hooks, self._unhooked = parameters, {}, set(range(len(parameters)))
         self._expected += [0] * (len(parameters) - len(self._expected))
         bucketed, self._bucketed = self._bucketed, set()
-        self._lay_out(bucketed)
+        self._lay_out(bucketed & self._unhooked)  # without any that are gone
 
     def begin(self, group: Group) -> None:
         for parameter in self._parameters:

@@ -54,14 +54,16 @@ class _Request(NamedTuple):
     weight: float = 0.0
     can_be_followed: bool = False  # it is in step.backward, for all parameters
     is_last: bool = False  # it expects no further sum in this attempt
+    requires_grad: bool = False
     has_part: bool = True
     buckets_sent: int = 0
 
 
 class Overlap:
-    """Whether buckets may go once the last expected sum is done. That is learned anew in each generation."""
+    """What earlier attempts have shown about when buckets may go."""
 
-    is_safe = False
+    has_sums = False  # if so, not before those
+    is_safe = False  # after the last one that is expected. All must agree, so each generation learns this anew
 
 
 class PartSums:
@@ -78,6 +80,7 @@ class PartSums:
         self._backward_options: dict[str, Any] | None = None
         self._is_following = self._has_passed_last = self._went_on = False
         self._is_open = False  # whether the members have yet to agree that there is no further sum
+        reducer.hold(held=overlap.has_sums)
         if whole and 1 < workload.total_parts < group.size and group.version > 1:
             self._hold()
 
@@ -96,8 +99,10 @@ class PartSums:
         own = x.to(self._group.device)
         with until_lost(self._group):
             self._hold()
-            requests = self._meet(_Request(_Want.GATHER, layout=_layout(own)))
+            requests = self._meet(_Request(_Want.GATHER, layout=_layout(own), requires_grad=own.requires_grad))
             counts = self._check_rows(requests)
+            if not own.requires_grad and any(each.requires_grad for each in requests):
+                own = own.detach().requires_grad_()  # so that this member's backward pass comes here too
             before, total = self._row_counts[len(x)] = sum(counts[: self._group.rank]), sum(counts)
             zeros = (own.new_zeros(rows, *own.shape[1:]) for rows in (before, total - before - len(x)))
             result = self._sum(torch.cat([next(zeros), own, next(zeros)]), requests)
@@ -119,7 +124,7 @@ class PartSums:
             with until_lost(self._group):
                 self._meet(_Request(_Want.END))
         if self._count:
-            self._overlap.is_safe = self._has_passed_last and not self._went_on
+            self._overlap.has_sums, self._overlap.is_safe = True, self._has_passed_last and not self._went_on
         self._anchors.clear()
 
     def _hold(self) -> None:

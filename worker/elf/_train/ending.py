@@ -19,6 +19,10 @@ from elf_proto._errors import CheckpointError, ElfError, Evicted, JobFailed, Usa
 NO_NEXT_PHASE = "steps(final=False) was not followed by another call, so this worker does not have the final weights"
 
 _LINE_CHARS = 150  # leaves room for the indices in what the controller is told
+_BREAK_LOST = (
+    "the others went on without this worker, so its `break` did not end the phase: start it again. A `break` on only "
+    "some members belongs after the inner loop"
+)
 _NOT_FINAL = "the job went on without this worker, so its `break` did not end the job and its weights are not final"
 
 
@@ -71,17 +75,24 @@ class Ending:
     # Of a phase that is not the last
 
     def _break_phase(self, *, alone: bool) -> None:
-        if not self._state.is_spoiled:
-            self._state.confirm()
-            self._rounds.end_phase()
-        if self._rounds.phase_is_over:
-            self.end_phase()
-            self._broke_phase = True
-        elif self._participant.outcome is Outcome.FINISHED or self._participant.leaving:
-            self.conclude(alone=alone)
-        else:
-            self.abandon(None, None, alone=alone)
-            raise Evicted(_NOT_FINAL)
+        """An error cannot be raised before the code between the phases has run, so the worker goes before that."""
+        try:
+            if not self._state.is_spoiled:
+                self._state.note_break()
+                self._rounds.end_phase(by_break=True)
+            if self._rounds.phase_is_over:
+                self.end_phase()
+                self._broke_phase = True
+            elif self._participant.outcome is Outcome.FINISHED or self._participant.leaving:
+                self.conclude(alone=alone)
+            else:
+                raise Evicted(_BREAK_LOST)
+        except BaseException as error:
+            try:
+                self.abandon(error, None, alone=alone)
+            finally:
+                self._state.distrust()
+            raise
 
     def end_phase(self) -> None:
         """With a checkpoint, since the code that follows may fail when it has changed the model by half."""
@@ -109,6 +120,7 @@ class Ending:
         self._raise_if_interrupted()
         if self.over or self.phase_is_over:
             return
+        self._state.distrust()  # the code between the phases has run on it
         if exception_at:
             raise _caught(exception_at)
         if step and step.stage is Stage.RUNNING:

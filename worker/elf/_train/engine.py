@@ -163,7 +163,7 @@ class StepEngine:
             if self.phase.final:
                 self._ending.finish()
             else:
-                rounds.end_phase()
+                rounds.end_phase(by_break=False)
             # Or else the job has gone on without this worker, or its repair has failed.
             if rounds.phase_is_over or participant.outcome not in (None, Outcome.EVICTED):
                 return False

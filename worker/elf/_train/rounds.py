@@ -28,6 +28,7 @@ SPOILED = "a repair of this worker's state has failed"
 
 _BARRIER = struct.Struct("<dq")  # a member's pace, and a digest of its weights
 _BARRIER_CALL = "step "
+_BROKE, _TOO_LATE = b"broke", b"too late"  # what a member may say at the end of a phase
 
 
 class _Standing(IntEnum):
@@ -42,6 +43,7 @@ class _News(NamedTuple):
     """The rest of what a member says at a barrier, as JSON. In a steady step it is left out."""
 
     standing: int = _Standing.SOUND
+    has_begun: bool = False  # the user's code for this step, which may have swapped other weights in
     is_inside: bool = False  # its inner loop
     marks: list[int] = [0, 0, 0]  # noqa: RUF012
 
@@ -92,7 +94,7 @@ class Rounds:
                     participant.commit(round_)
                 elif not self._source.exhausted:
                     self._update_standing(inside)
-                    if self._barrier(round_, is_inside=inside is not None):
+                    if self._barrier(round_, has_begun=inside is not None, is_inside=inside is not None):
                         return round_
         return None
 
@@ -101,7 +103,7 @@ class Rounds:
         while not (self.phase_is_over or self._state.is_spoiled) and (round_ := self._begin(training=False)):
             with until_lost(round_.group):
                 # A failure may have kept some from passing the barrier, so each generation holds it again.
-                if self._barriers or self._barrier(round_, is_inside=is_inside):
+                if self._barriers or self._barrier(round_, has_begun=True, is_inside=is_inside):
                     return round_
         return None
 
@@ -150,7 +152,7 @@ class Rounds:
                     return together
         return participant.outcome is Outcome.EVICTED and not raised
 
-    def end_phase(self) -> None:
+    def end_phase(self, *, by_break: bool) -> None:
         """This member has left the loop of a phase that is not the last. `phase_is_over` says whether all agree."""
         self._state.check_structure()
         while not (self.phase_is_over or self._state.is_spoiled) and (round_ := self._begin(training=False)):
@@ -160,7 +162,24 @@ class Rounds:
                 except LoopEnded as mismatch:
                     if not self._all_can_compare(mismatch):
                         continue
-                self._repair_final_weights(round_)
+                if not self._vote_on_end_of_phase(round_, _BROKE if by_break else b""):
+                    self._state.distrust()  # or its checkpoint would say that the phase had ended here
+                    return
+
+    def _vote_on_end_of_phase(self, round_: Round, own: bytes) -> bool:
+        """False if it is too late, since a member has begun the next step."""
+        group = round_.group
+        if _TOO_LATE in (answers := group.exchange("the end of a phase", own)):
+            return False
+        if senders := self._drift.senders(group, group.size):
+            self._state.transfer(group, senders)
+        if 0 < len(broke := [rank for rank, answer in enumerate(answers) if answer == _BROKE]) < group.size:
+            # The others have run the lines behind the `break`, which one process would not have.
+            checksums = group.exchange("a checksum of the state", b"%d" % self._state.training.checksum())
+            if senders := {rank: broke[0] for rank, each in enumerate(checksums) if each != checksums[broke[0]]}:
+                self._state.transfer(group, senders)
+        self.phase_is_over = self._participant.commit(round_)
+        return True
 
     def keep_others_waiting(self) -> None:
         """Renews the deadline of a member that waits to compare, while the rest do work that `repeat` has given up."""
@@ -175,10 +194,8 @@ class Rounds:
     def _repair_final_weights(self, round_: Round) -> bool:
         if senders := self._drift.senders(round_.group, round_.group.size):
             self._state.transfer(round_.group, senders)
-        if not self._phase.final:
-            self.phase_is_over = self._participant.commit(round_)
-            return self.phase_is_over
-        return not senders or self._participant.commit(round_)  # or a finish could cut the transfer short
+            return self._participant.commit(round_)  # or a finish could cut the transfer short
+        return True
 
     def _begin(self, *, training: bool) -> Round | None:
         if round_ := self._participant.begin(training=training):
@@ -197,7 +214,7 @@ class Rounds:
         elif inside is not None and inside != self._source.batch().step:
             self._standing = _Standing.BEHIND
 
-    def _barrier(self, round_: Round, *, is_inside: bool) -> bool:
+    def _barrier(self, round_: Round, *, has_begun: bool, is_inside: bool) -> bool:
         """Before the user's code sees a step. If true, it is certain that no member ended the job at the last."""
         group, batch, self.balancer = round_.group, self._source.batch(), self._generations_balancer
         if self._state.sample_weight is not None:
@@ -208,7 +225,7 @@ class Rounds:
             self._barriers += 1
             return True
         digest = self._drift.digest(group) if self._is_comparison_due(group) else 0
-        own = _News(self._standing, is_inside, self._agreement.marks(batch, in_full=not self._barriers))
+        own = _News(self._standing, has_begun, is_inside, self._agreement.marks(batch, in_full=not self._barriers))
         payload = _BARRIER.pack(self.balancer.pace(), digest)
         if group.version > 1 and own != _News():
             payload += json.dumps(own).encode()
@@ -217,16 +234,19 @@ class Rounds:
                 f"{_BARRIER_CALL}{self._source.step if group.version > 1 else batch.step}", payload
             )
         except LoopEnded as mismatch:
-            if self._all_can_compare(mismatch):
+            if self._all_can_compare(mismatch) and self._phase.final:
                 self._repair_final_weights(round_)
+            elif self._all_can_compare(mismatch):
+                self._vote_on_end_of_phase(round_, _TOO_LATE if has_begun and not self._standing else b"")
             return False
+        news = []
         if any(len(answer) > _BARRIER.size for answer in answers):
             news = [_News(*json.loads(answer[_BARRIER.size :] or b"[]")) for answer in answers]
             if not self._hear(group, news):
                 return False
         self._barriers += 1
         paces, digests = zip(*map(_BARRIER.unpack_from, answers), strict=True)
-        if len(set(digests)) > 1:
+        if len(set(digests)) > 1 and not any(each.has_begun for each in news):
             self._state.transfer(group, self._drift.senders_after_difference(group, group.size))
         if self._generations_balancer.rebalance(paces, batch.size):
             samples = sum(map(len, self.balancer.share(batch.size).parts))
