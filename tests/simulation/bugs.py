@@ -11,6 +11,7 @@ from elf_controller._core.job import Job
 from elf_controller._core.leases import Leases
 from elf_controller._core.proposals import Proposals
 from elf_controller._core.record import JobRecord
+from elf_controller._core.wait_list import WaitList
 from elf_proto import elf_pb2 as pb
 
 BUGS = {}
@@ -245,9 +246,20 @@ def half_a_transfer_passes_for_state(patch):
 @bug
 def a_joiner_gets_no_momentum(patch):
     @_wrap(patch, TrainingState, "load_state_dict")
-    def _(original, training, values):
-        original(training, values)
+    def _(original, training, values, live):
+        original(training, values, live=live)
         training.optimizers[0].state.clear()
+
+
+@bug
+def a_joiner_takes_no_heed_of_the_phase(patch):
+    patch.setattr(WaitList, "_is_in_phase", lambda *_: True)
+    patch.setattr(Member, "is_behind", lambda *_: False)
+
+
+@bug
+def the_checkpoint_of_a_phase_is_loaded_after_the_code_behind_it(patch):
+    patch.setattr(StateManager, "is_over_in_checkpoint", lambda _: False)
 
 
 @bug

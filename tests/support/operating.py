@@ -136,11 +136,11 @@ class Background:
 class FakeWorker:
     """Speaks a worker's side of the protocol over a real stream, and reports whatever the test tells it to."""
 
-    def __init__(self, address, name, job="default", initial_workers=1, total_steps=0):
+    def __init__(self, address, name, job="default", initial_workers=1, total_steps=0, phase=None):
         self.status, self.telemetry = pb.Status(phase=pb.Status.WAITING), pb.Telemetry()
         self.orders = pb.Orders()
         self._client, self._reports, self._lock = Client(address), queue.SimpleQueue(), threading.RLock()
-        hello = pb.Hello(job=job, worker=uuid.uuid4().hex, name=name, host="node")
+        hello = pb.Hello(job=job, worker=uuid.uuid4().hex, name=name, host="node", phase=phase)
         hello.initial_workers, hello.total_steps = initial_workers, total_steps
         self._reports.put(pb.Report(hello=hello, status=self.status))
         self._call = self._client.stub.Attend(iter(self._reports.get, None), metadata=self._client.metadata)

@@ -56,6 +56,17 @@ class Scene:
         self.reconnect([worker])
         self.deliver([worker])
 
+    def enter_phase(self, workers, phase, between=False):
+        """Their scripts have called `steps()` for it, or else run the code before that."""
+        for worker in workers:
+            hello = self._hellos[worker] = pb.Hello.FromString(self._hellos[worker].SerializeToString())
+            hello.phase, hello.between_phases = phase, between
+            self[worker].pass_phase()
+            self.reconnect([worker])
+            if not between:
+                self[worker].request_rank()
+                self.report([worker])
+
     def reconnect(self, workers):
         for worker in workers:
             self.cut_off.discard(worker)

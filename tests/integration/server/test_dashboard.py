@@ -51,6 +51,14 @@ def test_the_page_follows_a_job_by_itself_and_keeps_names_as_text(browser):
     browser.expect("#connection", "does not answer")
 
 
+def test_the_page_shows_the_phase_and_its_end(browser):
+    with serve() as controller, FakeWorker(controller.address, "w", phase=1) as worker:
+        worker.wait_for_rank().report(120, phase_end=200)
+        browser.open(f"http://{controller.http_address}/")
+        browser.expect("#figures dt", "Phase Step")
+        browser.expect("#figures dd", "1 120 / 200")
+
+
 def test_a_click_chooses_among_jobs(browser):
     with (
         serve() as controller,

@@ -147,6 +147,7 @@ def assert_plain(results, parts, norm):
 def test_the_weights_are_one_processes(any_cluster, case, workers):
     for process in any_cluster.start(train, [{}] * workers, *CASES[case]):
         assert_plain(process.result(), *CASES[case])
+        assert ("torch.autograd.grad goes through" in process.output) == (gradient_penalty in CASES[case][0])
     assert not any_cluster.events("recovery")
 
 
@@ -164,6 +165,13 @@ def test_a_lost_peer_raises_nothing(any_cluster, trap):
     for process in (a, c, joiner):
         assert_plain(process.result(), *case)
     assert (b.exit_code(), sizes(a)) == (-9, [3, 2, 3])
+
+
+def test_nor_does_one_that_is_lost_before_a_checkpointed_layer_runs_again(cluster):
+    case = ([checkpointed], nn.SyncBatchNorm)
+    _, *others = cluster.start(train, [{("before", 1): Trap(PartSums, "sum_gradient", kill)}, {}, {}], *case)
+    for process in others:
+        assert_plain(process.result(), *case)
 
 
 def test_a_compiled_model_is_synchronized_too(cluster):

@@ -142,7 +142,7 @@ def train(actor, at_step_2=correct, data=None, schedule=None, **options):
         (no_mean, "the part's mean loss"),
         (negative_weight, "zero or more"),
         (loss_read_inside, "known only once the inner loop has run"),
-        (evaluated_inside, "belongs after a step's inner loop"),
+        (evaluated_inside, "belongs before or after a step's inner loop"),
         (predictions_as_a_tensor, "return a list"),
     ],
 )

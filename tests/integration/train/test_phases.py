@@ -136,11 +136,17 @@ def test_a_death_in_the_checkpoint_of_a_phase(cluster, saving):
     assert (a.exit_code(), saved_steps(saving["checkpoint_dir"])) == (-signal.SIGKILL, [6, 12, 18])
 
 
+def freeze_until_evicted(actor, trainer):
+    """Or else it might pass the next barrier, on what its peer had sent before."""
+    freeze(actor, trainer)
+    wait_until(lambda: protocol_state(trainer).dismissal)
+
+
 @pytest.mark.parametrize("place", ["after", "inside"])
 def test_an_evicted_worker_wakes_in_a_later_phase(make_cluster, place):
     cluster = make_cluster(lease=2)
     hold = await_second_worker if place == "after" else pause
-    a, b = cluster.start(train, [{("after", 7): hold}, {(place, 3): freeze}])
+    a, b = cluster.start(train, [{("after", 7): hold}, {(place, 3): freeze_until_evicted}])
     a.reached("after", 7)
     b.signal(signal.SIGCONT)
     if place == "inside":

@@ -7,11 +7,12 @@ import sys
 import threading
 from contextlib import suppress
 
+from support import phased
 from support.harness import kill
 from support.regression import assert_finished, train
 
 
-def train_on_a_terminal(actor, **options):
+def train_on_a_terminal(actor, train=train, **options):
     ours, theirs = pty.openpty()
     shown = []
 
@@ -36,6 +37,11 @@ def test_the_leader_draws_a_bar_on_a_terminal_and_its_successor_goes_on(cluster)
     assert b.result().rindex("\x1b[?25h") > b.result().rindex("\x1b[?25l")  # the cursor is back
     assert "progress" not in b.result()
     assert "samples/s" not in c.result()
+
+
+def test_each_phase_has_a_bar(cluster):
+    shown = cluster.spawn(train_on_a_terminal, phased.train, env={"TERM": "xterm", "COLUMNS": "100"}).result()
+    assert "phase 0  step 6/6" in shown and "phase 2  step 18/18" in shown
 
 
 def test_the_bar_can_be_switched_off(cluster):

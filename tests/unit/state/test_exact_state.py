@@ -124,7 +124,8 @@ def assert_identical(actual, expected):
 
 
 def join(holder, joiner):
-    joiner.state._restore(codec.copy_into(holder.state._capture(live=True), CPU, joiner.state._overwrite()), live=True)
+    received = codec.copy_into(holder.state._capture(live=True), CPU, joiner.state._overwrite())
+    joiner.state._restore(joiner.state._decode(received), live=True)
 
 
 def resume(holder, joiner):

@@ -45,7 +45,7 @@ def test_what_a_trainer_refuses(model, options, message):
         (DataLoader(dataset()), {}, "pass the dataset itself"),
         ([], {}, "has no samples"),
         (dataset(), {"sampler": range(5)}, "pass order="),
-        (dataset(), {"batch_sampler": [[0]]}, "pass batch_size, and order="),
+        (dataset(), {"batch_sampler": [[0]]}, "pass batches="),
         (dataset(), {"num_worker": 2}, "num_worker"),
         (dataset(), {"batch_size": 0}, "batch_size must be a whole number"),
         (dataset(), {"batch_size": 64, "drop_last": True}, "fewer than batch_size"),

@@ -15,6 +15,7 @@ from elf._data.schedule import BatchSchedule, Cursor, describe_split
 from elf._data.shares import LoadBalancer
 from elf._data.source import GlobalBatch
 from elf_proto import elf_pb2 as pb
+from elf_proto._errors import UsageError
 
 _IDLE_STEPS = 64  # with no part for this member, after which it stops looking ahead
 
@@ -75,7 +76,10 @@ class IndexedSource:
 
     def load_for_trial(self, micro_batch_size: int | None, world_size: Callable[[], int]) -> Any:
         cursor = Cursor(step=self._cursor.first_step)
-        size = self._schedule.size(cursor)
+        try:
+            size = self._schedule.size(cursor)
+        except (UsageError, LookupError):  # a joiner may have guessed its phase's first step, where a ramp is undefined
+            size = min(len(self._dataset), 2 * world_size())
         part = range(min(size, micro_batch_size or -(-size // world_size())))
         with generators_kept(self._dataset, lambda _: None):
             return self._loader.load(self._request(cursor, part), iter(()))

@@ -45,11 +45,11 @@ class Aliases:
         for name in intact.keys() & self._bags.keys():
             bag, originals = self._bags[name], self._originals[name]
             for key in originals.keys() & set(intact[name]) & bag.keys():
-                if bag[key] is not originals[key] and _fill(originals[key], bag[key]):
+                if bag[key] is not originals[key] and fill(originals[key], bag[key]):
                     bag[key] = originals[key]
 
 
-def _fill(target: Any, value: Any) -> bool:
+def fill(target: Any, value: Any) -> bool:
     """False if it cannot be changed in place to that value."""
     if type(target) is not type(value):
         return False

@@ -33,11 +33,13 @@ class _Other:
 
     identity: int
     mark: int = 0
+    is_tensor: bool = False
 
 
 class Attributes:
     def __init__(self, owners: Owners) -> None:
         self._initial = snapshot(owners)
+        self._late_tensors: dict[str, set[str]] = {}  # by owner
 
     def adopt_flags(self, before: Values, after: Values) -> None:
         """Takes snapshots from around a forward pass. A flag that it has set, and nothing else, will not be carried.
@@ -52,13 +54,15 @@ class Attributes:
     def adopt_objects(self, before: Values, after: Values, new: Container[str]) -> None:
         """Takes snapshots from around code that every process runs. What that has built need not be carried.
 
-        A `new` owner's plain values are, since it may be a copy of one that training has changed.
+        A `new` owner's plain values are, since it may be a copy of one that training has changed. So is a tensor of any
+        size, since it may come from the weights, as a pruning mask does.
         """
         for name, now in after.items():
+            changes = now if name in new else _changes(before.get(name, {}), now)
+            self._late_tensors.setdefault(name, set()).update(key for key in changes if _is_large_tensor(now[key]))
             if name in new:
                 self._initial[name] = {key: value for key, value in now.items() if _is_own(value)}
             else:
-                changes = _changes(before.get(name, {}), now)
                 self._initial.setdefault(name, {}).update({k: v for k, v in changes.items() if isinstance(v, _Other)})
 
     def changed(self, owners: Owners) -> tuple[Values, list[str]]:
@@ -69,12 +73,17 @@ class Attributes:
         carried: Values = {}
         left: list[str] = []
         for name, owner in owners:
-            changes = _changes(self._initial.get(name, {}), _snapshot(owner))
+            now = _snapshot(owner)
+            late = [key for key in sorted(self._late_tensors.get(name, ())) if _is_large_tensor(now.get(key))]
+            changes = {
+                key: value for key, value in _changes(self._initial.get(name, {}), now).items() if key not in late
+            }
             plain = [key for key, value in changes.items() if not isinstance(value, _Other)]
             if len(plain) < len(changes) and not type(owner).__module__.startswith("torch."):
                 left += [f"{name}.{key}".lstrip(".") for key in plain]
-            elif plain:
-                carried[name] = {key: _packed(vars(owner)[key]) for key in plain}
+                plain = []
+            if plain or late:
+                carried[name] = {key: _packed(vars(owner)[key]) for key in plain + late}
         return carried, left
 
     def load(self, owners: Mapping[str, object], values: Values) -> None:
@@ -100,6 +109,10 @@ def changed_names(before: Values, now: Values) -> list[str]:
     return [
         f"{n}.{key}".lstrip(".") for n, own in changes.items() for key, v in own.items() if not isinstance(v, _Other)
     ]
+
+
+def _is_large_tensor(value: Any) -> bool:
+    return isinstance(value, _Other) and value.is_tensor
 
 
 def _is_own(value: Any) -> bool:
@@ -134,7 +147,7 @@ def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and is_plain(value) and not value.requires_grad:
         if value.numel() <= _MOST_ITEMS:
             return _Tensor(repr(value.tolist()))
-        return _Other(id(value), 0 if value.is_inference() else value._version)
+        return _Other(id(value), 0 if value.is_inference() else value._version, is_tensor=True)
     return _Other(id(value))
 
 

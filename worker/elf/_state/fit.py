@@ -35,6 +35,9 @@ def check_fit(phase: Phase, description: Mapping[str, str], saved: Summary) -> N
         found = found and phase.name(found)
     if not found and phase.final and phase.number < values["phase"]:
         found = f"it is in phase {values['phase']}, but phase {phase.number} is this script's last, with final=True"
+    if found and saved.is_fork:
+        advice = "To go on with other data or options, end this phase at that step, with final=False, and add another"
+        raise Refused(f"resume_from, {saved.where}, does not fit this script: {found}. {advice}")
     if found:
         raise Refused(f"the checkpoint in {saved.where} is another job's (one job a folder): {found}")
 

@@ -267,9 +267,10 @@ class StateManager:
 
     def _load(self, saved: Saved, summary: Summary) -> None:
         assert self._history
-        values = self._restore(codec.copy_into(saved.state, self.training.device, self._overwrite()), live=False)
+        values = self._decode(codec.copy_into(saved.state, self.training.device, self._overwrite()))
+        self._restore(self._history.loadable(values), live=False)
         self._condition = _Condition.PARTIAL  # in case the script's settings cannot be applied
-        self._history.resume(values.get("phases"))
+        self._history.resume(values)
         self._condition = _Condition.CURRENT
         if saved.is_fork:
             self.run_id = _new_run_id()
@@ -278,11 +279,14 @@ class StateManager:
             self._log.info("resumed from a checkpoint", step=self.step, folder=str(saved.where))
         if found := change_in_data(self.samples, self._source, summary):
             self._log.warning("resuming on data that has changed", reason=found)
+        if 0 < (end := self._source.total_steps) < self.step:
+            advice = "the weights are those of its step: for earlier ones, pass an older checkpoint as resume_from="
+            self._log.warning("the checkpoint is beyond the end of these steps", step=self.step, end=end, advice=advice)
 
     def transfer(self, group: Group, senders: Mapping[int, int]) -> None:
         """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
         if received := send_value(group, senders, lambda: self._capture(live=True), self._overwrite):
-            values = self._restore(received, live=True)
+            self._restore(values := self._decode(received), live=True)
             if self._history and values.get("phases"):
                 self._history.entries = values["phases"]
 
@@ -295,15 +299,17 @@ class StateManager:
         self._condition = _Condition.PARTIAL
         return self.training.reusable()
 
-    def _restore(self, state: Encoded, *, live: bool) -> dict[str, Any]:
+    def _decode(self, state: Encoded) -> dict[str, Any]:
         values: dict[str, Any] = codec.decode(state, self.training.own_objects())
+        return values
+
+    def _restore(self, values: Mapping[str, Any], *, live: bool) -> None:
         self.training.load_state_dict(values, live=live)
         self._source.load_state_dict(values)
         self.run_id, self.sample_weight = values["run_id"], values["sample_weight"]
         self.times_restored += 1
         self._before_forward, self._resumed_within_step = None, values.get("within_step", False)
         self._condition, self._at_step_start = _Condition.CURRENT, None
-        return values
 
     # Saving it
 
@@ -335,7 +341,7 @@ class StateManager:
             values["extras"], left = training.extras(live=live)
         values["extras"]["model"] |= self._at_break
         if settings:
-            values["state"], values["within_step"] = values["state"] | settings.holders, True
+            values["state"], values["within_step"] = values["state"] | settings.holders(), True
         for name in left:
             advice = "if it is more than a cache, make it a buffer or put it in state="
             self._warnings.once("an attribute has changed, and is neither sent nor saved", advice, attribute=name)

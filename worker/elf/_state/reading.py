@@ -26,14 +26,14 @@ def checkpoints(directory: str | os.PathLike[str]) -> list[Checkpoint]:
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str] | None = None,
+    directory: str | os.PathLike[str] | None = None,
     step: int | None = None,
     *,
-    directory: str | os.PathLike[str] | None = None,
+    path: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """A dict with `model`, `optimizer`, `state`, `step` and more, on the CPU.
 
-    `path` is one checkpoint, or a folder: then it is that of `step`, or the newest. `directory` is another name for it.
+    It takes one checkpoint, or a folder: then it is that of `step`, or the newest. `path` is `directory`'s other name.
     """
     if (given := directory if path is None else path) is None or None not in (path, directory):
         raise UsageError("load_checkpoint takes one path: a checkpoint, or a folder of them")

@@ -3,7 +3,8 @@
 import bisect
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.optim import lr_scheduler as schedulers
@@ -25,18 +26,34 @@ def counts_steps(scheduler: object) -> bool:
 
 def steps_taken(state: Mapping[str, Any]) -> int:
     """From a `state_dict`. A ChainedScheduler leaves the counting to its parts."""
-    count: int = state["last_epoch"] if "last_epoch" in state else steps_taken(state["_schedulers"][0])
-    return count
+    if "last_epoch" not in state and "_schedulers" in state:
+        return steps_taken(state["_schedulers"][0])
+    return int(state.get("last_epoch", 0))
 
 
-def fast_forward(scheduler: Any, steps: int, *, alone: bool) -> None:
-    """`steps` counts from its start. A formula can be used only if it is `alone` in setting its optimizer's rates."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's, of steps without the optimizer's and of passing one a number
-        left = steps - steps_taken(vars(scheduler) if hasattr(scheduler, "last_epoch") else scheduler.state_dict())
-        if not (alone and left > _STEPS_TO_REPLAY and _jump(scheduler, steps)):
+def fast_forward(scheduler: Any, steps: int) -> None:
+    """`steps` counts from its start."""
+    with _quietly():
+        if not ((left := _steps_left(scheduler, steps)) > _STEPS_TO_REPLAY and _jump(scheduler, steps)):
             for _ in range(left):
                 scheduler.step()
+
+
+def step_together(targets: Sequence[tuple[Any, int]]) -> None:
+    """Several of one optimizer, each with its `steps`, until the first is there. No formula holds for those."""
+    with _quietly():
+        for _ in range(min(_steps_left(*each) for each in targets)):
+            for scheduler, _ in targets:
+                scheduler.step()
+
+
+def _steps_left(scheduler: Any, steps: int) -> int:
+    return steps - steps_taken(vars(scheduler) if hasattr(scheduler, "last_epoch") else scheduler.state_dict())
+
+
+def _quietly() -> AbstractContextManager[None]:
+    """Torch warns of steps without the optimizer's, and of passing one a number."""
+    return warnings.catch_warnings(action="ignore")
 
 
 def _jump(scheduler: Any, steps: int) -> bool:
@@ -63,7 +80,7 @@ def _jump_in_sequence(sequence: Any, steps: int) -> bool:
     place = bisect.bisect_right(milestones, steps)
     if place > bisect.bisect_right(milestones, sequence.last_epoch):
         parts[place].step(0)
-    fast_forward(parts[place], steps - (milestones[place - 1] if place else 0), alone=True)
+    fast_forward(parts[place], steps - (milestones[place - 1] if place else 0))
     vars(sequence).update(last_epoch=steps, _last_lr=parts[place].get_last_lr())
     return True
 

@@ -15,7 +15,8 @@ from elf._base import codec
 from elf._base.checksums import digest, word_sums
 from elf._base.tensors import dtype_name, is_plain
 from elf._state.aliases import Aliases
-from elf._state.attributes import Attributes, Values, changed_names
+from elf._state.attributes import Attributes, Values, changed_names, snapshot
+from elf._state.bags import mark, rewind
 from elf._state.modules import ModuleState
 from elf._state.optimizers import load_optimizer, regroup
 from elf._state.structure import Structure
@@ -28,7 +29,10 @@ class Settings(NamedTuple):
     """What the user's code is apt to change before a step's inner loop. It is cheap to copy."""
 
     groups: list[list[dict[str, Any]]]
-    holders: dict[str, Any]
+    marks: dict[str, Any]
+
+    def holders(self) -> dict[str, Any]:
+        return {name: rewind(each) for name, each in self.marks.items()}
 
 
 class Traces(NamedTuple):
@@ -54,7 +58,8 @@ class TrainingState:
     ) -> None:
         check_model(model)
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # so that a checkpoint fits it uncompiled too
-        self.optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        self._given_optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        self.optimizers = list(self._given_optimizers)
         self.holders, self.scaler = state, scaler
         self._several_optimizers = isinstance(optimizer, Sequence)
         check_options(self.optimizers, state, scaler)
@@ -85,7 +90,10 @@ class TrainingState:
     def begin_phase(self) -> None:
         """A later one. Every process runs the code between two, so that may change what no step could."""
         check_model(self.model)
-        check_options(self.optimizers, self.holders, self.scaler)
+        check_options(self._given_optimizers, self.holders, self.scaler)
+        earlier, self.optimizers[:] = self._custom_optimizers(), self._given_optimizers
+        new = {name: each for name, each in self._custom_optimizers().items() if earlier.get(name) is not each}
+        self._optimizer_attributes.adopt_objects({}, snapshot(new.items()), new)
         frozen = {self.parameters[index]: self._frozen_digests[index] for index in self._unsent}
         self.structure.renumber()
         if device_of([*self.parameters, *self.model.buffers()]) != self.device:
@@ -235,8 +243,11 @@ class TrainingState:
 
     def settings(self) -> Settings:
         groups = [[dict(group) for group in each.param_groups] for each in self.optimizers]
-        small = {name: each for name, each in self.holders.items() if isinstance(each, LRScheduler | SimpleNamespace)}
-        return Settings(groups, {name: each.state_dict() for name, each in small.items()})
+        marks = {name: each.state_dict() for name, each in self.holders.items() if isinstance(each, LRScheduler)}
+        bags = {
+            name: mark(each.state_dict()) for name, each in self.holders.items() if isinstance(each, SimpleNamespace)
+        }
+        return Settings(groups, marks | bags)
 
     @contextmanager
     def groups_as_in(self, settings: Settings) -> Iterator[None]:

@@ -130,6 +130,11 @@ class Attempt:
     def start_reduce(self) -> None:
         """Sets off what is left to send. The device may still be computing."""
         self._sums.close()
+        if self._sums.has_other_backward:
+            self._context.warnings.once(
+                "torch.autograd.grad goes through step.all_gather or SyncBatchNorm, and adds up all parts' gradients",
+                "that is one process's result only for a sum over this part's rows: not for a mean, nor over all rows",
+            )
         self._agree_on_sample_weight(0.0)
         self._group.inject_fault("allreduce")
         if self._group.size > 1 and not self._ordered:

@@ -49,7 +49,7 @@ class StepContext:
     ) -> None:
         self.parameters, self.scaler, self.reducer = parameters, scaler, reducer
         self.micro_batches, self.deterministic = micro_batches, deterministic
-        self._model, self._names, self._warnings = model, names, warnings
+        self._model, self._names, self.warnings = model, names, warnings
         self.overlap = Overlap()
         self._surveyed_for: Group | None = None
         self._open = False
@@ -80,7 +80,7 @@ class StepContext:
 
     def _survey(self, group: Group) -> None:
         """Anew in each generation, so that a joiner, which has only the model as it is now, finds the same."""
-        model, warnings, self._surveyed_for = self._model, self._warnings, group
+        model, warnings, self._surveyed_for = self._model, self.warnings, group
         self.timer = ComputeTimer(group.device if group.size > 1 else None)
         self.overlap.is_safe = False
         self.statistics = BatchNormStats(model, group.version)

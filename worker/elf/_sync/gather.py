@@ -79,6 +79,7 @@ class PartSums:
         self._row_counts: dict[int, tuple[int, int]] = {}  # for this member's count of rows: before them, and in all
         self._backward_options: dict[str, Any] | None = None
         self._is_following = self._has_passed_last = self._went_on = False
+        self.has_other_backward = False  # whether one that is not step.backward's has come through a sum
         self._is_open = False  # whether the members have yet to agree that there is no further sum
         reducer.hold(held=overlap.has_sums)
         if whole and 1 < workload.total_parts < group.size and group.version > 1:
@@ -187,6 +188,7 @@ class PartSums:
         """`zeros()` stands for a gradient that only other members have."""
         self._awaited.discard(number)
         options = self._backward_options
+        self.has_other_backward |= options is None
         is_last = not (self._awaited or self._is_following or options is None or options.get("retain_graph"))
         can_be_followed = options is not None and options.get("inputs") is None
         layout = None if gradient is None else _layout(gradient)
@@ -219,13 +221,17 @@ class PartSums:
             raise
 
     def _stand_in(self, x: torch.Tensor) -> torch.Tensor:
-        """Copies of this member's rows, with its own in their place: values that the user's code can take."""
+        """Copies of this member's rows, with its own in their place: values that the user's code can take.
+
+        Like the real thing it saves nothing for the backward pass, since activation checkpointing may run one of each.
+        """
         batch_size, offset, (own,), *_ = self._workload
         rows = len(x)
         before, total = self._row_counts.get(rows) or (rows * offset // own, -(-rows * batch_size // own))
         if not rows:
             return torch.cat([x, x.new_zeros(total, *x.shape[1:])])
-        return x[(torch.arange(total, device=x.device) - before) % rows]
+        copies = x.detach()[(torch.arange(total, device=x.device) - before) % rows]
+        return torch.cat([copies[:before], x, copies[before + rows :]])
 
 
 def _layout(tensor: torch.Tensor) -> list[Any]:

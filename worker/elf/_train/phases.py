@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from structlog.typing import FilteringBoundLogger
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -23,7 +22,7 @@ from elf._sync.compile_overlap import compiled_graphs_split
 from elf._sync.context import StepContext
 from elf._train.agreement import Agreement, as_traits
 from elf._train.config import LoopConfig, TrainerOptions
-from elf._train.copies import copied_parameter
+from elf._train.copies import CopyFinder
 from elf._train.engine import StepEngine
 from elf._train.progress import ProgressReporter
 from elf._train.record import Stage
@@ -50,7 +49,7 @@ class Phases:
         self._log, self._warnings, self._join = log, Warnings(log), join
         self.engine: StepEngine | None = None
         self._resources = ExitStack()
-        self._trained: set[torch.Tensor] = set()  # in some phase so far
+        self._copies = CopyFinder(self._training)
 
     def close(self) -> None:
         """Frees what the newest phase has used."""
@@ -100,7 +99,8 @@ class Phases:
         )
         agreement = Agreement([*plan, *state.samples], self._describe_model()) if phase.number else Agreement(plan, {})
         self.engine = self._make_engine(context, agreement, micro_batch_size)
-        self._trained.update(each for each in self._training.parameters if each.requires_grad)
+        if state.portable and not final:
+            self._copies.note_phase()
         return self.engine
 
     def _describe_plan(self, arguments: Mapping[str, str]) -> list[pb.Trait]:
@@ -130,7 +130,7 @@ class Phases:
             sample.name = phase.name(sample.name)
 
     def _look_for_copies(self) -> None:
-        if name := copied_parameter(self._training, self._trained):
+        if name := self._copies.copied_parameter():
             self._warnings.once(
                 "the script has a copy of trained weights that is not in state=",
                 "a worker that joins or resumes later would have copied untrained ones: put it in state=",
