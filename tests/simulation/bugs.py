@@ -23,7 +23,7 @@ def bug(plant):
 
 
 def needs(*kinds):
-    """Spares the search for a rare bug the runs that have none of those kinds of fault, or of weather."""
+    """Spares the search for a rare bug the runs that have none of those kinds of fault or of weather, or no phases."""
     return lambda plant: setattr(plant, "needs", set(kinds)) or plant
 
 
@@ -252,12 +252,14 @@ def a_joiner_gets_no_momentum(patch):
 
 
 @bug
+@needs("phases")
 def a_joiner_takes_no_heed_of_the_phase(patch):
     patch.setattr(WaitList, "_is_in_phase", lambda *_: True)
     patch.setattr(Member, "is_behind", lambda *_: False)
 
 
 @bug
+@needs("phases")
 def the_checkpoint_of_a_phase_is_loaded_after_the_code_behind_it(patch):
     patch.setattr(StateManager, "is_over_in_checkpoint", lambda _: False)
 

@@ -198,7 +198,8 @@ class Referee:
             SystemExit: True,
             KeyboardInterrupt: self._befell("interrupt"),
             Mishap: True,
-            elf.Refused: True,  # `dismissed` has judged the controller's
+            # `dismissed` has judged the controller's refusals.
+            elf.Refused: "differs from the other members" not in str(error) or self._befell("raise_total"),
             elf.JobFailed: True,  # `is_over` will judge it
             elf.Evicted: self._befell("end_early") or (self._run.phases and self._run.faults.weather == "storm"),
             elf.CheckpointError: self._befell("lose_file") and "one job a folder" in str(error),  # see `ended_quietly`

@@ -24,7 +24,7 @@ from elf._protocol.member import Member
 from elf._state import checkpoint_files
 from elf._state.manager import StateManager
 from elf._sync.bucketed import BucketedReducer
-from elf._train.copies import copied_parameter
+from elf._train.copies import CopyFinder
 from elf_proto._client import Client
 from elf_proto._log import get_logger
 from simulation import backend, disk, observer, rpc, sockets, threads
@@ -40,6 +40,11 @@ class _Log:
         self._process.run.referee.logged(self._process, event, fields)
 
     warning = error = info
+
+
+class _CopyFinder(CopyFinder):
+    def copied_parameter(self):
+        return None
 
 
 class _Gpu:
@@ -83,7 +88,7 @@ _STAND_INS = [
     (checkpoint_files.remove_files, lambda *_, **__: None),
     (filelock.FileLock, disk.FileLock),
     (GpuMonitor, _Gpu),
-    (copied_parameter, lambda *_: None),  # all simulated processes have one heap
+    (CopyFinder, _CopyFinder),  # all simulated processes have one heap
     (get_logger, _Log),
     (uuid, SimpleNamespace(uuid4=lambda: SimpleNamespace(hex=current_process().new_identity()))),
     (

@@ -41,7 +41,7 @@ def test_a_planted_bug_is_found(bug, monkeypatch):
     needs = getattr(BUGS[bug], "needs", None)
     with pytest.raises(Violation):
         for run in map(Run, range(3000)):
-            if not needs or needs & {*run.faults.kinds, run.faults.weather}:
+            if not needs or needs & {*run.faults.kinds, run.faults.weather, "phases" if run.phases else None}:
                 run.play()
 
 

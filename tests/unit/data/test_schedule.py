@@ -112,3 +112,10 @@ def test_skip_takes_any_collection(skip):
 def test_a_mistake_is_named(options, message):
     with pytest.raises(elf.UsageError, match=message):
         source_of(9, **options).batch()
+
+
+def test_a_warm_up_gets_a_part_where_the_ramp_is_not_defined():
+    source = source_of(100, batch_size={50: 8}.__getitem__)
+    assert len(source.load_for_trial(None, lambda: 3)) == 2
+    source.begin_at(50, 0)
+    assert len(source.load_for_trial(None, lambda: 3)) == 3
