@@ -1,6 +1,7 @@
 """Bugs to plant, to show that the simulator finds them. Each takes pytest's `monkeypatch`."""
 
 from elf._client.membership import Membership
+from elf._client.session import Session
 from elf._comm.group import Group
 from elf._protocol.member import Member
 from elf._state.manager import StateManager
@@ -11,7 +12,6 @@ from elf_controller._core.job import Job
 from elf_controller._core.leases import Leases
 from elf_controller._core.proposals import Proposals
 from elf_controller._core.record import JobRecord
-from elf_controller._core.wait_list import WaitList
 from elf_proto import elf_pb2 as pb
 
 BUGS = {}
@@ -254,8 +254,14 @@ def a_joiner_gets_no_momentum(patch):
 @bug
 @needs("phases")
 def a_joiner_takes_no_heed_of_the_phase(patch):
-    patch.setattr(WaitList, "_is_in_phase", lambda *_: True)
-    patch.setattr(Member, "is_behind", lambda *_: False)
+    make_hello = Session._hello
+
+    def without_phase(*arguments):
+        hello = make_hello(*arguments)
+        hello.ClearField("phase")
+        return hello
+
+    patch.setattr(Session, "_hello", without_phase)
 
 
 @bug
