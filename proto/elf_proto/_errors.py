@@ -31,3 +31,7 @@ class JobFailed(ElfError):
 
 class CheckpointError(ElfError):
     """A checkpoint cannot be read or written."""
+
+
+class DataError(ElfError):
+    """A stream cannot be read, or has given other samples than before."""

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import elf
-from elf._data.schedule import BatchSchedule, Cursor
+from elf._data.plan import Cursor
+from elf._data.schedule import BatchSchedule
 
 SAMPLES = 50
 SCHEDULE = {"batch_size": 8, "epochs": 3}  # seven steps an epoch, the last of two samples

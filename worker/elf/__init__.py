@@ -2,6 +2,7 @@
 
 from elf import testing
 from elf._base.gpu import device
+from elf._data.streams.stream import Stream
 from elf._replica import State
 from elf._state.reading import checkpoints, load_checkpoint
 from elf._train.step import Step
@@ -12,6 +13,7 @@ from elf_proto._errors import (
     CheckpointError,
     CollectiveError,
     ControllerError,
+    DataError,
     ElfError,
     Evicted,
     JobFailed,
@@ -25,12 +27,14 @@ __all__ = [
     "CollectiveError",
     "Controller",
     "ControllerError",
+    "DataError",
     "ElfError",
     "Evicted",
     "JobFailed",
     "Refused",
     "State",
     "Step",
+    "Stream",
     "Trainer",
     "UsageError",
     "Variable",

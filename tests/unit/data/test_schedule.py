@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import elf
 from elf._data.indexed import IndexedSource
-from elf._data.schedule import BatchSchedule, Cursor
+from elf._data.plan import Cursor
+from elf._data.schedule import BatchSchedule
 
 
 def source_of(length, **options):

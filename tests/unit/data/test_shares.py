@@ -10,7 +10,7 @@ from elf._data.shares import LoadBalancer
 
 
 def members(size, micro_batch_size=None, balance=True):
-    return [LoadBalancer(rank, size, micro_batch_size, balance=balance) for rank in range(size)]
+    return [LoadBalancer(rank, range(size), micro_batch_size, balance=balance) for rank in range(size)]
 
 
 def samples(everyone, batch_size):

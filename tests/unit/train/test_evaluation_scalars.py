@@ -9,7 +9,7 @@ import torch
 import elf
 from elf._base import codec
 from elf._data.loader import Loader
-from elf._train.evaluation import Evaluation
+from elf._train.evaluation import IndexedEvaluation, Results
 
 CPU = torch.device("cpu")
 
@@ -17,9 +17,10 @@ CPU = torch.device("cpu")
 def evaluate(fn, version=2, length=1000):
     """The totals, and the message that carried them."""
     exchange = Mock(side_effect=lambda call, payload: [payload])
-    evaluation = Evaluation(Loader(range(length), CPU, {"collate_fn": list}), length, 100, fn, 0, CPU)
+    results = Results(fn, 0, CPU)
+    evaluation = IndexedEvaluation(Loader(range(length), CPU, {"collate_fn": list}), length, 100, 0, results)
     evaluation.run(Mock(rank=0, size=1, error=None, version=version, exchange=exchange), lambda: None)
-    return evaluation.totals(), exchange.call_args.args[1]
+    return results.totals(), exchange.call_args.args[1]
 
 
 def mixed(indices):

@@ -40,8 +40,8 @@ def test_what_a_trainer_refuses(model, options, message):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (Stream(), {}, "use a map-style dataset"),
-        (iter([]), {}, "use a map-style dataset"),
+        (Stream(), {"order": list}, "need indices, which a stream lacks"),
+        (iter([]), {}, "an IterableDataset or an elf.Stream"),
         (DataLoader(dataset()), {}, "pass the dataset itself"),
         ([], {}, "has no samples"),
         (dataset(), {"sampler": range(5)}, "pass order="),

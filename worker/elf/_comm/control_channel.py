@@ -12,7 +12,7 @@ import secrets
 import select
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -53,6 +53,10 @@ def published_address(store: Store, rank: int) -> PeerAddress:
 
 def _key(rank: int) -> str:
     return f"mesh/{rank}"
+
+
+def _framed(messages: Sequence[bytes]) -> memoryview:
+    return memoryview(b"".join([piece for each in messages for piece in (_LENGTH.pack(len(each)), each)]))
 
 
 class ControlChannel:
@@ -152,10 +156,20 @@ class ControlChannel:
         messages = [message]  # of this rank and the ranks above it
         for round_, distance in enumerate(self._distances):
             count = min(distance, self._size - distance)
-            frames = b"".join([piece for each in messages[:count] for piece in (_LENGTH.pack(len(each)), each)])
-            messages += self._swap(round_, memoryview(frames), count)
+            messages += self._swap(round_, _framed(messages[:count]), count)
         first = self._size - self._rank
         return messages[first:] + messages[:first]
+
+    def alltoall(self, messages: Sequence[bytes]) -> list[bytes]:
+        """Takes a message for each rank, and returns one from each. Each travels by the bits of its distance."""
+        rank, size = self._rank, self._size
+        slots = [messages[(rank - distance) % size] for distance in range(size)]
+        for round_, hop in enumerate(self._distances):
+            moving = [distance for distance in range(size) if distance & hop]
+            arrived = self._swap(round_, _framed([slots[distance] for distance in moving]), len(moving))
+            for distance, message in zip(moving, arrived, strict=True):
+                slots[distance] = message
+        return [slots[(sender - rank) % size] for sender in range(size)]
 
     def _swap(self, round_: int, unsent: memoryview, count: int) -> list[bytes]:
         """Sends and receives at once, since with long messages doing either first would deadlock."""

@@ -198,6 +198,16 @@ class Group:
             finally:
                 self.waiting = False
 
+    @contextmanager
+    def _unframed(self, what: str) -> Iterator[None]:
+        """The same around messages that do not name their call."""
+        try:
+            with self._guard():
+                yield
+        except BaseException:  # such as a signal handler's: the peers would take the next message for data
+            self._report(pb.Failure(cause=pb.Failure.OWN, reason=f"{what} was interrupted"))
+            raise
+
     # Short messages, on the control channel
 
     def exchange(self, call: str, payload: bytes = b"", timeout: float | None = None) -> list[bytes]:
@@ -212,6 +222,12 @@ class Group:
                 raise LoopEnded(calls)
             self.fail_mismatch(calls)
         return [message[len(head) :] for message in messages]
+
+    def exchange_each(self, call: str, payloads: Sequence[bytes]) -> list[bytes]:
+        """The same with a payload for each rank, which only that one gets. In a group of version 2."""
+        self.exchange(call)
+        with self._unframed("an exchange"):
+            return self._channel.alltoall(payloads)
 
     def fail_mismatch(self, calls: Sequence[str]) -> NoReturn:
         """Every member calls this with the same list, of what each rank asked for."""
@@ -276,12 +292,8 @@ class Group:
     def sum_on_channel(self, tensor: torch.Tensor) -> None:
         """For a CPU tensor, in a group of version 2."""
         self.exchange(f"a sum of {tensor.numel()} x {tensor.dtype}")
-        try:
-            with self._guard():
-                ring_sum(self._channel, tensor, self.rank, self.size)
-        except BaseException:  # such as a signal handler's: the peers would take the next message for data
-            self._report(pb.Failure(cause=pb.Failure.OWN, reason="a sum was interrupted"))
-            raise
+        with self._unframed("a sum"):
+            ring_sum(self._channel, tensor, self.rank, self.size)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         options = dist.BroadcastOptions()

@@ -28,7 +28,7 @@ def fingerprint_samples(loader: Loader, requests: Sequence[Request]) -> list[pb.
         with suppress(Exception):  # a bad sample is its step's to report, and some collate_fn needs more than one
             fields = list(_fields(loader.load(request, iter(loads[place + 1 :]))))
             for path, value in fields[:_FIELDS]:
-                seen[path][index].append(_fingerprint(f"the sample at index {index}{path and f', in {path},'}", value))
+                seen[path][index].append(fingerprint(f"the sample at index {index}{path and f', in {path},'}", value))
     steady = [samples for samples in seen.values() if all(each.count(each[0]) == _LOADS for each in samples.values())]
     return [traits[0] for samples in steady for traits in samples.values()][: SAMPLES * _FIELDS]
 
@@ -52,17 +52,19 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list) and len(value) > _FIELDS and set(map(type, value)) in ({int}, {float}):
+        value = np.asarray(value)  # such as tokens, which would take long one by one
     if (children := _children(value)) is None:
         yield value
     for _, child in children or ():
-        yield from _leaves(child)
+        yield from leaves(child)
 
 
-def _fingerprint(name: str, value: Any) -> pb.Trait:
+def fingerprint(name: str, value: Any) -> pb.Trait:
     """Whole numbers and text count exactly. Other numbers count up to rounding, by their length and one projection."""
     exact, inexact = 0, [np.zeros(0)]
-    for leaf in _leaves(value):
+    for leaf in leaves(value):
         array = _as_array(leaf)
         is_inexact = array.dtype.kind in "fc"
         exact = zlib.crc32(str(array.shape).encode() + (b"" if is_inexact else array.tobytes()), exact)

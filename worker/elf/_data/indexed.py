@@ -1,7 +1,7 @@
 """Batches from a map-style dataset."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +11,15 @@ from elf._base.warnings import Warnings
 from elf._data.fingerprints import SAMPLES, fingerprint_samples
 from elf._data.generators import generators_kept
 from elf._data.loader import Loader, Request
-from elf._data.schedule import BatchSchedule, Cursor, describe_split
+from elf._data.plan import Cursor
+from elf._data.schedule import BatchSchedule, describe_split
 from elf._data.shares import LoadBalancer
-from elf._data.source import GlobalBatch
+from elf._data.source import GlobalBatch, Upcoming
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import UsageError
 
 _IDLE_STEPS = 64  # with no part for this member, after which it stops looking ahead
+_INDICES_SHOWN = 512
 
 
 class _Planned(NamedTuple):
@@ -26,6 +28,7 @@ class _Planned(NamedTuple):
     cursor: Cursor
     batch: GlobalBatch
     after: Cursor
+    upcoming: Upcoming
 
 
 class IndexedSource:
@@ -84,6 +87,12 @@ class IndexedSource:
         with generators_kept(self._dataset, lambda _: None):
             return self._loader.load(self._request(cursor, part), iter(()))
 
+    def upcoming(self) -> Upcoming:
+        return self._plan().upcoming
+
+    def prepare(self, peers: object, balancer: LoadBalancer) -> bool:
+        return True
+
     def batch(self) -> GlobalBatch:
         return self._plan().batch
 
@@ -101,10 +110,11 @@ class IndexedSource:
                 ends_epoch=following.epoch > cursor.epoch,
                 is_last=schedule.is_over(following),
                 indices=lambda: schedule.indices(cursor, range(size)),
-                description=schedule.describe_batch(cursor, size),
+                describe=lambda: _describe_indices(schedule.indices(cursor, range(size))),
             )
+            upcoming = Upcoming(cursor.step, size, schedule.describe_batch(cursor, size))
             # It stays in front of skipped steps, so that a resume may take them after all.
-            self._planned = _Planned(cursor, batch, following if batch.is_last else after)
+            self._planned = _Planned(cursor, batch, following if batch.is_last else after, upcoming)
         return self._planned
 
     def load(self, balancer: LoadBalancer, number: int, part: range) -> Any:
@@ -112,7 +122,7 @@ class IndexedSource:
         return self._loader.load(self._request(cursor, part), self._requests(cursor, balancer, number + 1))
 
     def prefetch(self, balancer: LoadBalancer) -> None:
-        _, batch, after = self._plan()
+        _, batch, after, _ = self._plan()
         if not batch.ends_epoch and (request := next(self._requests(after, balancer, 0), None)):
             self._loader.preload(request)
 
@@ -135,6 +145,9 @@ class IndexedSource:
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         self._cursor, self._planned = Cursor(**{key: values[key] for key in Cursor._fields if key in values}), None
 
+    def note_resume(self, saved: Sequence[pb.Trait]) -> None:
+        """An index means the same whatever is there."""
+
     def close(self) -> None:
         self._loader.close()
 
@@ -149,3 +162,8 @@ class IndexedSource:
             parts = balancer.share(size := schedule.size(cursor)).parts
             yield from (self._request(cursor, part) for part in parts[skip:])
             cursor, skip, idle = schedule.after(cursor, size), 0, 0 if parts else idle + 1
+
+
+def _describe_indices(indices: list[int]) -> str:
+    more = f" and {len(indices) - _INDICES_SHOWN} more" if len(indices) > _INDICES_SHOWN else ""
+    return f"{indices[:_INDICES_SHOWN]}{more}"

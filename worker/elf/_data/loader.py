@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from elf._base import forks
 from elf._base.seeding import seed_generators
@@ -38,19 +38,24 @@ class Request(NamedTuple):
 def length_of(dataset: Any) -> int:
     if isinstance(dataset, DataLoader):
         raise UsageError("pass the dataset itself, with the DataLoader's options as keywords, not a DataLoader")
-    if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
         raise UsageError(
-            "an IterableDataset or a stream cannot be divided anew after a failure: "
-            "use a map-style dataset, with __len__ and __getitem__"
+            f"a {type(dataset).__name__} cannot be read again after a failure: pass a map-style dataset, with __len__ "
+            "and __getitem__, an IterableDataset or an elf.Stream"
         )
     return len(dataset)
 
 
+def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & _REFUSED.keys():
+        raise UsageError(f"{name} is not supported: {_REFUSED[name]}")
+    return given
+
+
 class Loader:
     def __init__(self, dataset: Any, device: torch.device, options: Mapping[str, Any]) -> None:
-        options = {name: value for name, value in options.items() if value is not None}
-        for name in options.keys() & _REFUSED.keys():
-            raise UsageError(f"{name} is not supported: {_REFUSED[name]}")
+        options = given_options(options)
         options.pop("persistent_workers", None)
         self._parts = _Parts(dataset, options.pop("collate_fn", default_collate))
         self._device = device
@@ -88,7 +93,7 @@ class Loader:
             part = self._take(self._iterator, request, following)
         if isinstance(part, _Failed):
             part.error.reraise()
-        return part if self._device.type == "cpu" else _to_device(part, self._device)
+        return to_device(part, self._device)
 
     def preload(self, request: Request) -> None:
         """Uses time that this process would spend waiting."""
@@ -149,7 +154,9 @@ def _unchanged(part: Any) -> Any:
     return part
 
 
-def _to_device(part: Any, device: torch.device) -> Any:
+def to_device(part: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return part
     return tree_map(functools.partial(_move_leaf, device=device), part, is_leaf=_is_leaf)
 
 
@@ -170,11 +177,11 @@ def _move_leaf(leaf: Any, device: torch.device) -> Any:
     # The user's own container types, which pytree takes for leaves unless they are registered.
     if isinstance(leaf, Mapping):
         moved = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
-        moved.update(_to_device(dict(leaf), device))
+        moved.update(to_device(dict(leaf), device))
         return moved
     if isinstance(leaf, list | tuple):
-        return type(leaf)(_to_device(list(leaf), device))
+        return type(leaf)(to_device(list(leaf), device))
     if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
         fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf) if field.init}
-        return dataclasses.replace(leaf, **_to_device(fields, device))
+        return dataclasses.replace(leaf, **to_device(fields, device))
     return leaf

@@ -4,34 +4,19 @@ import bisect
 import functools
 import math
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import NamedTuple
 
 import torch
 from torch.utils.data import Subset
 
 from elf._base.seeding import derive_seed
-from elf._base.settings import optional_limit, whole_number
 from elf._data.orders import Batches, GivenOrder, Order, check_batches, check_order, fingerprint
+from elf._data.plan import Cursor, StepPlan
 from elf._data.shuffle import Shuffle
-from elf._data.skips import Skips
 from elf_proto._errors import UsageError
 from elf_proto._limits import MAX_COUNT
 
-_PROBES = (0, *(4**power for power in range(12)))  # the steps at which workers compare a ramp before they join
 
-
-class Cursor(NamedTuple):
-    """The start of a step. It says all that the earlier steps have done, so a resume need not go over them."""
-
-    step: int = 0  # in the whole job
-    epoch: int = 0
-    offset: int = 0  # in the epoch's order
-    samples: int = 0  # in all earlier steps that were not skipped
-    first_step: int = 0  # of this phase
-
-
-class BatchSchedule:
+class BatchSchedule(StepPlan):
     def __init__(
         self,
         length: int,
@@ -53,12 +38,10 @@ class BatchSchedule:
         for name, function, result in (("order", order, "indices"), ("batches", batches, "batches")):
             if function is not None and not callable(function):
                 raise UsageError(f"{name} must be a function (epoch, generator) that returns that epoch's {result}")
-        self._ramp = batch_size if callable(batch_size) else None
-        self._fixed_size = 0 if self._ramp or batches is not None else whole_number("batch_size", batch_size)
-        self.seed = whole_number("seed", seed, least=0)
-        self.epochs, self.max_steps = optional_limit("epochs", epochs), optional_limit("max_steps", max_steps)
-        self._length, self._shuffle, self._drop_last = length, bool(shuffle), bool(drop_last)
-        self._order, self._batches, self._skips = order, batches, Skips(skip)
+        super().__init__(
+            batch_size=batch_size, epochs=epochs, max_steps=max_steps, skip=skip, seed=seed, drop_last=drop_last
+        )
+        self._length, self._shuffle, self._order, self._batches = length, bool(shuffle), order, batches
         self._is_given = order is not None or batches is not None
         # Prefetching looks ahead, into later epochs if they are short.
         self._given = functools.lru_cache(maxsize=3)(self._ask_for_order)
@@ -77,30 +60,17 @@ class BatchSchedule:
     # What workers compare
 
     def describe(self) -> dict[str, str]:
-        return {
-            "the dataset's length": str(self._length),
-            "batch_size": "replaced by batches" if self._batches else str(self._fixed_size or "a function"),
-            "seed": str(self.seed),
-            "shuffle": "replaced by order" if self._is_given else str(self._shuffle),
-            "drop_last": str(self._drop_last),
-        }
+        shuffle = "replaced by order" if self._is_given else str(self._shuffle)
+        description = super().describe() | {"the dataset's length": str(self._length), "shuffle": shuffle}
+        return description | ({"batch_size": "replaced by batches"} if self._batches else {})
 
     def describe_order(self) -> dict[str, str]:
         """Exposes an `order` that ignores its generator. Only live members must agree on this."""
         return {"the first epoch's order": self._given(0).fingerprint} if self._order else {}
 
     def describe_plan(self, *, is_first: bool, is_only: bool) -> dict[str, str]:
-        """What a resume may change. Only of the first phase is it known beforehand at which step it begins."""
-        plan = {"skip": str(self._skips)}
-        if not (is_only and self.total_steps):
-            plan |= {"epochs": str(self.epochs), "max_steps": str(self.max_steps)}
-        if self._batches:
-            plan |= self.describe_batch(Cursor(), 0)
-        for step in _PROBES if self._ramp and is_first else ():
-            with suppress(Exception):  # it may be a table that ends with the run
-                if step < (self.max_steps or math.inf):
-                    plan[f"batch_size({step})"] = str(self._wanted_size(step))
-        return plan
+        plan = super().describe_plan(is_first=is_first, is_only=is_only)
+        return plan | (self.describe_batch(Cursor(), 0) if self._batches else {})
 
     def describe_batch(self, cursor: Cursor, size: int) -> dict[str, str]:
         """What the user's functions have decided for this step, which may differ where nothing before it did."""
@@ -110,21 +80,18 @@ class BatchSchedule:
 
     # From cursor to cursor
 
-    def is_over(self, cursor: Cursor) -> bool:
-        return cursor.epoch >= (self.epochs or math.inf) or cursor.step >= self._last_step(cursor)
-
     def upcoming(self, cursor: Cursor) -> Cursor:
         """The first step from there on that is trained, or else the end."""
         if cursor.offset and not self._fixed_size and not self.is_over(cursor):
             cursor = self._wrap(cursor)  # a resume may have changed the function, or raised max_steps
-        stop = self._skips.next_kept(cursor.step)
-        return cursor if stop == cursor.step else self._pass_over(cursor, int(min(stop, self._last_step(cursor))))
+        stop = self.skips.next_kept(cursor.step)
+        return cursor if stop == cursor.step else self._pass_over(cursor, int(min(stop, self.last_step(cursor))))
 
     def size(self, cursor: Cursor) -> int:
         if self._batches is not None and (ends := self._given(cursor.epoch).ends):
             return ends[bisect.bisect_right(ends, cursor.offset)] - cursor.offset
-        wanted, left = self._wanted_size(cursor.step), self._epoch_length(cursor.epoch) - cursor.offset
-        if left < wanted and self._drop_last:
+        wanted, left = self.wanted_size(cursor.step), self._epoch_length(cursor.epoch) - cursor.offset
+        if left < wanted and self.drop_last:
             raise UsageError(f"epoch {cursor.epoch} has {left} samples, fewer than batch_size, and drop_last is set")
         return min(wanted, left)
 
@@ -136,8 +103,8 @@ class BatchSchedule:
     def _wrap(self, cursor: Cursor) -> Cursor:
         """Moves on to the next epoch if this one has no batch left."""
         left = self._epoch_length(cursor.epoch) - cursor.offset
-        is_asked = left > 0 and self._ramp and self._drop_last and not self.is_over(cursor)
-        if left < (self._wanted_size(cursor.step) if is_asked else 1):
+        is_asked = left > 0 and self._ramp and self.drop_last and not self.is_over(cursor)
+        if left < (self.wanted_size(cursor.step) if is_asked else 1):
             return cursor._replace(epoch=cursor.epoch + 1, offset=0)
         return cursor
 
@@ -152,15 +119,6 @@ class BatchSchedule:
         while cursor.step < stop and not self.is_over(cursor):
             cursor = self.after(cursor)
         return cursor._replace(samples=start.samples)
-
-    def _last_step(self, cursor: Cursor) -> float:
-        return cursor.first_step + (self.max_steps or math.inf)
-
-    def _wanted_size(self, step: int) -> int:
-        if self._ramp is None:
-            return self._fixed_size
-        size = self._ramp(step)
-        return size if type(size) is int and size > 0 else whole_number(f"batch_size({step})", size)
 
     # The samples
 
@@ -179,7 +137,7 @@ class BatchSchedule:
 
     def _epoch_length(self, epoch: int) -> int:
         length = len(self._given(epoch).indices) if self._is_given else self._length
-        unit = self._fixed_size if self._drop_last and self._fixed_size else 1
+        unit = self._fixed_size if self.drop_last and self._fixed_size else 1
         if length < unit:
             why = f"has {length} samples, fewer than batch_size, and drop_last is set" if length else "has no samples"
             raise UsageError(f"epoch {epoch} {why}")

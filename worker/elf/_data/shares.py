@@ -28,10 +28,11 @@ def even_share(count: int, rank: int, world_size: int) -> range:
 class LoadBalancer:
     """One generation's division. Every member feeds it the same measurements, so all reach the same result."""
 
-    def __init__(self, rank: int | None, world_size: int, micro_batch_size: int | None, *, balance: bool) -> None:
-        """A member with no `rank` is not among the `world_size`, and gets nothing."""
-        self._rank, self._world_size, self._micro_batch_size = rank, world_size, micro_batch_size
-        self._balance = balance and world_size > 1
+    def __init__(self, rank: int, ranks: Sequence[int], micro_batch_size: int | None, *, balance: bool) -> None:
+        """The batch is divided among `ranks`. A member that is not one of them gets nothing."""
+        self._rank, self._ranks = ranks.index(rank) if rank in ranks else None, ranks
+        self._world_size, self._micro_batch_size = len(ranks), micro_batch_size
+        self._balance = balance and len(ranks) > 1
         self._bounds: list[float] | None = None  # running totals of the members' fractions
         self._edges: dict[int, list[int]] = {}  # the same in whole units, for each size of batch
         self._seconds: list[float] = []
@@ -46,6 +47,14 @@ class LoadBalancer:
         if self._micro_batch_size:
             return Share([range(i * unit, min(i * unit + unit, batch_size)) for i in mine], mine.start, units)
         return Share([mine] if mine else [], self._rank, min(self._world_size, batch_size))
+
+    def spans(self, batch_size: int) -> dict[int, range]:
+        """Every member's places in the batch, by rank."""
+        unit = self._micro_batch_size or 1
+        units = (self._units(-(-batch_size // unit), place) for place in range(self._world_size))
+        return {
+            rank: range(batch_size)[u.start * unit : u.stop * unit] for rank, u in zip(self._ranks, units, strict=True)
+        }
 
     def _units(self, count: int, rank: int) -> range:
         if self._bounds is None or count < self._world_size:

@@ -55,3 +55,9 @@ def _mix(x: Any) -> Any:
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> np.uint64(31)
+
+
+def permutation(length: int, seed: int) -> list[int]:
+    """A whole one, for a short length. This too must stay the same in every release."""
+    order: list[int] = np.argsort(_mix(np.arange(length, dtype=np.uint64) + np.uint64(seed)), kind="stable").tolist()
+    return order

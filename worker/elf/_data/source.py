@@ -1,9 +1,10 @@
 """What the training loop needs of its data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from elf._base.warnings import Warnings
+from elf._comm.group import Group
 from elf._data.shares import LoadBalancer
 from elf_proto import elf_pb2 as pb
 
@@ -16,7 +17,15 @@ class GlobalBatch(NamedTuple):
     size: int
     ends_epoch: bool
     is_last: bool
-    indices: Callable[[], list[int]]
+    indices: Callable[[], list[int]] | None  # a stream has none
+    describe: Callable[[], str]  # those, or else where its samples are from
+
+
+class Upcoming(NamedTuple):
+    """What is known of the next batch without reading any data."""
+
+    step: int
+    size: int  # at most
     description: dict[str, str]  # what members must compare before they train on it; as a rule nothing
 
 
@@ -60,8 +69,16 @@ class BatchSource(Protocol):
     def load_for_trial(self, micro_batch_size: int | None, world_size: Callable[[], int]) -> Any:
         """A part of about the size that it will get, before this worker joins. It changes no later batch."""
 
+    def upcoming(self) -> Upcoming: ...
+
+    def prepare(self, peers: Group, balancer: LoadBalancer) -> bool:
+        """All members call this before a step. False if the data has turned out to end before it.
+
+        That end is then committed like a batch.
+        """
+
     def batch(self) -> GlobalBatch:
-        """The next to be trained on."""
+        """The one that is prepared."""
 
     def load(self, balancer: LoadBalancer, number: int, part: range) -> Any:
         """Those places in that batch, collated and on the device. They are part `number` of this member's share."""
@@ -83,5 +100,8 @@ class BatchSource(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None: ...
+
+    def note_resume(self, saved: Sequence[pb.Trait]) -> None:
+        """That state was a checkpoint's, whose run had those fingerprints."""
 
     def close(self) -> None: ...

@@ -65,12 +65,15 @@ def goes_further(phase: Phase, saved: Summary) -> bool:
     return has_higher_limit or (theirs["final"] and not phase.final)
 
 
+def saved_fingerprints(saved: Summary) -> list[pb.Trait]:
+    return [pb.Trait(name=n, value=v, numbers=rest) for n, v, *rest in saved.values.get("fingerprints", ())]
+
+
 def change_in_data(samples: Sequence[pb.Trait], source: BatchSource, saved: Summary) -> str | None:
     """`source` is at the checkpoint's position."""
-    theirs = [pb.Trait(name=n, value=v, numbers=rest) for n, v, *rest in saved.values.get("fingerprints", ())]
-    if found := trait_difference(samples, theirs, "the checkpoint's run"):
+    if found := trait_difference(samples, saved_fingerprints(saved), "the checkpoint's run"):
         return found
     if (next_batch := saved.values.get("next_batch")) and not source.exhausted:
-        own = source.batch().description
+        own = source.upcoming().description
         return difference(own, next_batch, "the checkpoint's run") if own.keys() == next_batch.keys() else None
     return None

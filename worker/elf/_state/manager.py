@@ -24,7 +24,7 @@ from elf._data.source import BatchSource
 from elf._protocol.member import Position
 from elf._state.attributes import Values, changed_names
 from elf._state.checkpoints import Checkpointer
-from elf._state.fit import Phase, change_in_data, check_fit, goes_further, is_over
+from elf._state.fit import Phase, change_in_data, check_fit, goes_further, is_over, saved_fingerprints
 from elf._state.history import PhaseHistory
 from elf._state.resume import Resume, Saved, Summary
 from elf._state.training_state import Settings, TrainingState
@@ -277,6 +277,7 @@ class StateManager:
             self._log.info("a new run starts from a checkpoint", step=self.step, resume_from=str(saved.where))
         else:
             self._log.info("resumed from a checkpoint", step=self.step, folder=str(saved.where))
+        self._source.note_resume(saved_fingerprints(summary))
         if found := change_in_data(self.samples, self._source, summary):
             self._log.warning("resuming on data that has changed", reason=found)
         if 0 < (end := self._source.total_steps) < self.step:
@@ -354,7 +355,7 @@ class StateManager:
         values["fingerprints"] = [[each.name, each.value, *each.numbers] for each in self.samples]
         if not (live or source.exhausted):
             is_end |= self._has_broken_out
-            values |= {"ended_early": True} if is_end else {"next_batch": source.batch().description}
+            values |= {"ended_early": True} if is_end else {"next_batch": source.upcoming().description}
         return codec.encode(values | source.state_dict() | run, "the job's state", with_classes=True)
 
 

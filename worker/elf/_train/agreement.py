@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from elf._comm.group import Group
-from elf._data.source import GlobalBatch
+from elf._data.source import Upcoming
 from elf_controller._core.traits import standard
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import difference, trait_difference
@@ -25,12 +25,12 @@ class Agreement:
     def forget_model(self) -> None:
         self._model = {}
 
-    def marks(self, batch: GlobalBatch, *, in_full: bool) -> list[int]:
+    def marks(self, batch: Upcoming, *, in_full: bool) -> list[int]:
         """Checksums for a barrier. 0 says nothing."""
         model = _checksum(self._model) if in_full else 0
         return [_checksum(batch.description), self._mark if in_full else 0, model]
 
-    def objections(self, group: Group, batch: GlobalBatch, marks: Sequence[Sequence[int]]) -> dict[int, str]:
+    def objections(self, group: Group, batch: Upcoming, marks: Sequence[Sequence[int]]) -> dict[int, str]:
         """Takes every member's marks. Returns how those that depart from the rest do so, by rank."""
         if all(len(set(filter(None, column))) <= 1 for column in zip(*marks, strict=True)):
             return {}

@@ -201,9 +201,10 @@ class Ending:
         if isinstance(error, Exception):
             crash = _summary(error)
             if step and step.stage is Stage.RUNNING:
-                index, indices = step.batch.step, step.describe_indices()
-                error.add_note(f"elf: this was in step {index}, whose dataset indices are {indices}")
-                crash += f" (in step {index}, with the indices {indices})"
+                index, samples, has_indices = step.batch.step, step.batch.describe(), bool(step.batch.indices)
+                whose = "whose dataset indices are" if has_indices else "with"
+                error.add_note(f"elf: this was in step {index}, {whose} {samples}")
+                crash += f" (in step {index}, with {'the indices ' * has_indices}{samples})"
         # A failing GPU often shows first as an exception, which is then not the step's fault.
         worth_saving = participant.check_gpu() and participant.outcome is not Outcome.RELEASED
         if worth_saving and alone:

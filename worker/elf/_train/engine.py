@@ -270,7 +270,7 @@ class StepEngine:
     def _suspect(self, step: StepRecord) -> None:
         """A sample that kills a process outright would kill the survivors next, with no chance to save or say."""
         if self.is_leader:
-            where = {"step": step.batch.step, "indices": step.describe_indices()}
+            where = {"step": step.batch.step, "indices" if step.batch.indices else "batch": step.batch.describe()}
             self._log.warning("retrying a step that has cost workers", **where)
             self._ending.save_if_possible()
 

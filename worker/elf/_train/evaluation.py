@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,32 +19,37 @@ from elf._train import scalars
 from elf_proto._errors import UsageError
 
 
-class Evaluation:
-    """Results are kept through a failure, so that a retry computes only what the lost member had."""
+class Results:
+    """Of each micro-batch. They are kept through a failure, so that a retry computes only what the lost member had."""
 
-    def __init__(
-        self, loader: Loader, length: int, size: int, fn: Callable[[Any], Any], seed: int, device: torch.device
-    ) -> None:
-        self._loader, self._length, self._size, self._fn = loader, length, size, fn
-        self._seed, self._device = seed, device
-        self._numbers = range(-(-length // size))
+    def __init__(self, fn: Callable[[Any], Any], seed: int, device: torch.device) -> None:
+        self._fn, self._seed, self._device = fn, seed, device
         self._results: dict[int, dict[str, Any]] = {}
 
-    def run(self, group: Group, progress: Callable[[], None]) -> None:
-        call = f"trainer.evaluate() of {self._length} samples in micro-batches of {self._size}"
-        self._share(group, call, self._results)
-        missing = self._missing()
-        share = even_share(len(missing), group.rank, group.size)
-        own = missing[share.start : share.stop]
-        self._compute(own, lambda: group.error is not None, progress)
-        self._share(group, "the results of an evaluation", {n: self._results[n] for n in own if n in self._results})
+    def __contains__(self, number: int) -> bool:
+        return number in self._results
 
-    def run_alone(self, progress: Callable[[], None]) -> None:
-        self._compute(self._missing(), lambda: False, progress)
+    def compute(self, number: int, batch: Any) -> None:
+        seed_generators(derive_seed(self._seed, "forward", number), self._device)
+        result = self._fn(batch)
+        if not isinstance(result, Mapping):
+            raise UsageError(f"fn must return a dict of sums or lists, not a {type(result).__name__}")
+        self._results[number] = {name: _term(name, value) for name, value in result.items()}
+
+    def share(self, group: Group, call: str, numbers: Iterable[int]) -> None:
+        """Every member gets those that each has of its `numbers`."""
+        name, results = "the evaluation's result", {n: self._results[n] for n in numbers if n in self._results}
+        try:
+            own = codec.dumps(scalars.pack(results) if group.version > 1 else results, name)
+        except (UsageError, RecursionError):
+            own = codec.dumps(results, name)  # whose error says where in the user's own value the fault is
+        for message in group.exchange(call, own):
+            received = codec.loads(message, self._device)
+            self._results |= received if isinstance(received, dict) else scalars.unpack(*received)
 
     def totals(self) -> dict[str, Any]:
         totals: dict[str, Any] = {}
-        for number in self._numbers:
+        for number in sorted(self._results):
             for name, value in self._results[number].items():
                 total = totals.setdefault(name, [] if isinstance(value, list) else 0)
                 if isinstance(total, list) != isinstance(value, list):
@@ -60,18 +65,26 @@ class Evaluation:
                     )
         return totals
 
+
+class IndexedEvaluation:
+    def __init__(self, loader: Loader, length: int, size: int, seed: int, results: Results) -> None:
+        self._loader, self._length, self._size, self._seed, self._results = loader, length, size, seed, results
+        self._numbers = range(-(-length // size))
+
+    def run(self, group: Group, progress: Callable[[], None]) -> None:
+        call = f"trainer.evaluate() of {self._length} samples in micro-batches of {self._size}"
+        self._results.share(group, call, self._numbers)
+        missing = self._missing()
+        share = even_share(len(missing), group.rank, group.size)
+        own = missing[share.start : share.stop]
+        self._compute(own, lambda: group.error is not None, progress)
+        self._results.share(group, "the results of an evaluation", own)
+
+    def run_alone(self, progress: Callable[[], None]) -> None:
+        self._compute(self._missing(), lambda: False, progress)
+
     def _missing(self) -> list[int]:
         return [number for number in self._numbers if number not in self._results]
-
-    def _share(self, group: Group, call: str, results: Mapping[int, Any]) -> None:
-        name = "the evaluation's result"
-        try:
-            own = codec.dumps(scalars.pack(results) if group.version > 1 else results, name)
-        except (UsageError, RecursionError):
-            own = codec.dumps(results, name)  # whose error says where in the user's own value the fault is
-        for message in group.exchange(call, own):
-            received = codec.loads(message, self._device)
-            self._results |= received if isinstance(received, dict) else scalars.unpack(*received)
 
     def _compute(self, numbers: Sequence[int], lost: Callable[[], bool], progress: Callable[[], None]) -> None:
         for place, number in enumerate(numbers):
@@ -79,12 +92,7 @@ class Evaluation:
                 return
             progress()
             following = itertools.islice(numbers, place + 1, None)
-            batch = self._loader.load(self._request(number), map(self._request, following))
-            seed_generators(derive_seed(self._seed, "forward", number), self._device)
-            result = self._fn(batch)
-            if not isinstance(result, Mapping):
-                raise UsageError(f"fn must return a dict of sums or lists, not a {type(result).__name__}")
-            self._results[number] = {name: _term(name, value) for name, value in result.items()}
+            self._results.compute(number, self._loader.load(self._request(number), map(self._request, following)))
 
     def _request(self, number: int) -> Request:
         indices = range(number * self._size, min((number + 1) * self._size, self._length))

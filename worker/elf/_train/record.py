@@ -6,8 +6,6 @@ from elf._data.source import GlobalBatch
 from elf._sync.metrics import StepMetrics
 from elf_proto._errors import UsageError
 
-_INDICES_SHOWN = 512
-
 
 class Stage(Enum):
     NEW = auto()
@@ -41,8 +39,3 @@ class StepRecord:
                 f"the inner loop of step {self.batch.step} was {what}: run `for part in step:` to its end in every "
                 "step. To pass over a part use `continue`, and to stop, `break` after the inner loop"
             )
-
-    def describe_indices(self) -> str:
-        indices = self.batch.indices()
-        more = f" and {len(indices) - _INDICES_SHOWN} more" if len(indices) > _INDICES_SHOWN else ""
-        return f"{indices[:_INDICES_SHOWN]}{more}"

@@ -16,7 +16,7 @@ from structlog.typing import FilteringBoundLogger
 from elf._client.participant import Participant, Round
 from elf._comm.group import ENDED, RAISED, Group, LoopEnded
 from elf._data.shares import LoadBalancer
-from elf._protocol.member import Outcome
+from elf._protocol.member import Outcome, Position
 from elf._state.drift import DriftCheck
 from elf._state.manager import StateManager
 from elf._sync.lost import until_lost
@@ -202,7 +202,7 @@ class Rounds:
             if round_.group is not self._group:
                 micro_batch_size, balance = self._config.micro_batch_size, self._config.balance
                 self._generations_balancer = LoadBalancer(
-                    round_.rank, round_.world_size, micro_batch_size, balance=balance
+                    round_.rank, range(round_.world_size), micro_batch_size, balance=balance
                 )
                 self._group, self._barriers = round_.group, 0
             self.newest = round_
@@ -211,19 +211,19 @@ class Rounds:
     def _update_standing(self, inside: int | None) -> None:
         if inside is None and self._standing:
             self._standing = _Standing.STALE
-        elif inside is not None and inside != self._source.batch().step:
+        elif inside is not None and inside != self._source.upcoming().step:
             self._standing = _Standing.BEHIND
 
     def _barrier(self, round_: Round, *, has_begun: bool, is_inside: bool) -> bool:
         """Before the user's code sees a step. If true, it is certain that no member ended the job at the last."""
-        group, batch, self.balancer = round_.group, self._source.batch(), self._generations_balancer
+        group, batch, self.balancer = round_.group, self._source.upcoming(), self._generations_balancer
         if self._state.sample_weight is not None:
             self._agreement.forget_model()
         if group.size == 1 or group.version == 1:
             self._go_on_unaided()
         if group.size == 1:
             self._barriers += 1
-            return True
+            return self._prepare_batch(round_)
         digest = self._drift.digest(group) if self._is_comparison_due(group) else 0
         own = _News(self._standing, has_begun, is_inside, self._agreement.marks(batch, in_full=not self._barriers))
         payload = _BARRIER.pack(self.balancer.pace(), digest)
@@ -251,11 +251,19 @@ class Rounds:
         if self._generations_balancer.rebalance(paces, batch.size):
             samples = sum(map(len, self.balancer.share(batch.size).parts))
             self._log.info("new share", reason="the members' speeds differ", samples=samples)
-        return True
+        return self._prepare_batch(round_)
+
+    def _prepare_batch(self, round_: Round) -> bool:
+        source = self._source
+        if source.prepare(round_.group, self.balancer):
+            return True
+        if self._participant.commit(round_, Position(*source.position_after())):
+            source.advance()
+        return False
 
     def _hear(self, group: Group, news: list[_News]) -> bool:
         """False if the barrier has to be held again."""
-        if objections := self._agreement.objections(group, self._source.batch(), [each.marks for each in news]):
+        if objections := self._agreement.objections(group, self._source.upcoming(), [each.marks for each in news]):
             if reason := objections.get(group.rank):
                 self._state.distrust()
                 self._participant.quit(reason := f"this worker differs from the other members: {reason}")
@@ -277,8 +285,7 @@ class Rounds:
             self._standing = _Standing.SOUND if group.rank in stale else self._standing
             return False
         else:
-            place = sound.index(group.rank) if group.rank in sound else None
-            self.balancer = LoadBalancer(place, len(sound), self._config.micro_batch_size, balance=False)
+            self.balancer = LoadBalancer(group.rank, sound, self._config.micro_batch_size, balance=False)
         return True
 
     def _go_on_unaided(self) -> None:

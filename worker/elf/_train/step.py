@@ -97,9 +97,10 @@ class Step:
         return self._record.batch.is_last
 
     @property
-    def indices(self) -> list[int]:
-        """The whole batch's dataset indices, in order."""
-        return self._record.batch.indices()
+    def indices(self) -> list[int] | None:
+        """The whole batch's dataset indices, in order. None for a stream."""
+        indices = self._record.batch.indices
+        return indices() if indices else None
 
     def _inside(self, member: str) -> Attempt:
         if (attempt := self._engine.attempt_in(self._record)) is None:

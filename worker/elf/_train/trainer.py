@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from elf._base.files import save_atomically
 from elf._base.keywords import refuse_unknown
@@ -24,10 +25,9 @@ from elf._client.session import Session
 from elf._client.telemetry import Telemetry
 from elf._comm.faults import FaultPlan
 from elf._comm.group import Group
-from elf._data.indexed import IndexedSource
-from elf._data.loader import Loader, length_of
 from elf._data.orders import Batches, Order
-from elf._data.schedule import BatchSchedule
+from elf._data.streams.datasets import keeps_position
+from elf._data.streams.loader import Surroundings
 from elf._protocol.member import Outcome
 from elf._state.checkpoint_folder import KEEP
 from elf._state.checkpoints import Checkpointer
@@ -36,9 +36,10 @@ from elf._state.resume import Resume
 from elf._state.training_state import TrainingState
 from elf._sync.sync_batch_norm import sync_batch_norm_replaced
 from elf._train.config import TrainerOptions
+from elf._train.data import open_evaluation, open_source, plan_steps
 from elf._train.ending import NO_NEXT_PHASE
 from elf._train.engine import NoStepLeft, StepEngine
-from elf._train.evaluation import Evaluation, eval_mode
+from elf._train.evaluation import Results, eval_mode
 from elf._train.phases import Phases
 from elf._train.record import Stage
 from elf._train.step import Step
@@ -127,6 +128,8 @@ class Trainer:
             on_leave_timeout=self._leave_handler.interrupt,
             on_hang=self._leave_handler.throw,
         )
+        progress_made, throw = self._participant.note_progress, self._leave_handler.throw
+        self._surroundings = Surroundings(settings.device, check_data, settings.step_timeout, progress_made, throw, log)
         self._checkpointer = None
         if checkpoint_dir is not None:
             self._checkpointer = Checkpointer(checkpoint_dir, log, telemetry.record_checkpoint, keep)
@@ -139,6 +142,7 @@ class Trainer:
         )
         self._resources: ExitStack | None = None
         self._loop: Loop | None = None
+        self._dataset: Any = None  # the newest phase's
         self._was_final = False
 
     @property
@@ -215,24 +219,15 @@ class Trainer:
         if not (warm_up is None or callable(warm_up)):
             raise UsageError("warm_up must be a function that runs a forward and a backward pass on a part")
         micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
-        refuse_unknown([k for k, v in loader_options.items() if v is not None], self.steps, torch.utils.data.DataLoader)
-        schedule = BatchSchedule(
-            length_of(dataset),
-            batch_size=batch_size,
-            batches=batches,
-            epochs=epochs,
-            max_steps=max_steps,
-            shuffle=shuffle,
-            order=order,
-            skip=skip,
-            seed=seed,
-            drop_last=drop_last,
-        )
+        refuse_unknown([k for k, v in loader_options.items() if v is not None], self.steps, DataLoader)
+        limits = {"epochs": epochs, "max_steps": max_steps, "skip": skip, "drop_last": drop_last}
+        plan = plan_steps(dataset, batches, order, shuffle, batch_size=batch_size, seed=seed, **limits)
         self._phases.close()
-        source = IndexedSource(dataset, schedule, self._training.device, loader_options)
+        self._dataset = dataset
+        source = open_source(dataset, plan, loader_options, self._surroundings, shuffle=bool(shuffle))
         if self._options.deterministic:
             self._resources.enter_context(deterministic_algorithms())
-        if (engine := self._phases.begin(source, schedule.seed, micro_batch_size, warm_up, final=bool(final))) is None:
+        if (engine := self._phases.begin(source, plan.seed, micro_batch_size, warm_up, final=bool(final))) is None:
             return Steps(None)
         self._loop, self._was_final = Loop(engine), bool(final)
         return Steps(self._loop)
@@ -270,14 +265,21 @@ class Trainer:
 
         Every member calls this before or after a step's inner loop. `fn` runs in eval mode, without gradients.
         """
-        engine, device = self._between_steps("evaluate"), self._training.device
-        length, size = length_of(dataset), whole_number("micro_batch_size", micro_batch_size)
-        with closing(Loader(dataset, device, loader_options)) as loader, eval_mode(self._training.model):
-            evaluation = Evaluation(loader, length, size, fn, derive_seed(engine.phase.seed, "evaluation"), device)
+        engine, size = self._between_steps("evaluate"), whole_number("micro_batch_size", micro_batch_size)
+        refuse_unknown([k for k, v in loader_options.items() if v is not None], self.evaluate, DataLoader)
+        if dataset is self._dataset and keeps_position(dataset):
+            if not engine.ended:
+                raise UsageError("this dataset keeps the training's position: make a second one to evaluate on")
+            self._phases.close()
+        results = Results(fn, seed := derive_seed(engine.phase.seed, "evaluation"), self._training.device)
+        with (
+            open_evaluation(dataset, size, seed, results, loader_options, self._surroundings) as evaluation,
+            eval_mode(self._training.model),
+        ):
             if not engine.run_together(lambda group: evaluation.run(group, self._participant.note_progress)):
                 evaluation.run_alone(engine.note_progress_alone)
         engine.seed("after an evaluation", self._state.step)
-        return evaluation.totals()
+        return results.totals()
 
     def save(self, obj: Any, path: str | os.PathLike[str]) -> None:
         """`torch.save`, done atomically by one member. Every member calls this before or after a step's inner loop."""
