@@ -18,6 +18,8 @@ MEASURES = {
     "controller": "controller:run",
     "mesh": "mesh:run",
     "churn": "churn:run",
+    "streams": "streams:run",
+    "stream-pauses": "stream_pauses:run",
     "gpu-step": "gpu_step:run",
     "gpu-memory": "steady:large_models",
     "gpu-faults": "faults:run",

@@ -6,7 +6,10 @@ but not what each process is doing when its fault arrives.
 """
 
 import argparse
+import functools
 import io
+import itertools
+import os
 import random
 import shutil
 import signal
@@ -23,6 +26,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import elf
+from support import streams
 from support.harness import DEADLINE, Cluster, ControllerProcess, wait_until
 from support.regression import SAMPLES, batches, dataset
 
@@ -60,7 +64,13 @@ def build(device):
     return model, optimizer, schedule, torch.utils.data.TensorDataset(torch.arange(SAMPLES), *dataset().tensors)
 
 
-def train(actor, folder):
+def as_stream(data):
+    """Uneven shards and an empty one, in fewer lanes than there may be workers."""
+    shards = [range(*each) for each in itertools.pairwise([0, 17, 17, 20, 31, 44, SAMPLES])]
+    return elf.Stream(shards, iter, lanes=4, window=3, transform=lambda indices, _: [data[index] for index in indices])
+
+
+def train(actor, folder, stream):
     model, optimizer, schedule, data = build(actor.device)
     model(*(column.to(actor.device) for column in data[:2])).backward()  # a GPU's first use takes seconds
     actor.tell("warm")
@@ -69,11 +79,13 @@ def train(actor, folder):
     options = {"checkpoint_dir": folder / "checkpoints", "checkpoint_every": CHECKPOINT_EVERY}
     options["connect_timeout"] = DEADLINE  # on a busy machine the controller can be slow to restart
     with elf.Trainer(model, optimizer, state={"schedule": schedule, "ledger": ledger}, **options) as trainer:
-        for step in trainer.steps(data, batch_size=BATCH_SIZE):
+        loading = {"num_workers": os.getpid() % 2} if stream else {}
+        for step in trainer.steps(as_stream(data) if stream else data, batch_size=BATCH_SIZE, **loading):
             for part in step:
                 step.backward(model(*part))
+                step.add(samples=len(part[0]))
                 time.sleep(STEP_SECONDS)
-            uses = (model.marks.grad * len(step.indices)).round().tolist()
+            uses = (model.marks.grad * step.totals["samples"]).round().tolist()
             ledger.uses = [before + now for before, now in zip(ledger.uses, uses, strict=True)]
             optimizer.step()
             schedule.step()
@@ -85,10 +97,13 @@ def train(actor, folder):
     return {"leader": trainer.is_leader, "weights": model.weights(), "epochs": int(ledger.uses[0])}
 
 
-def plain_steps():
+def plain_steps(stream):
     """The weights after each step of one plain process."""
     model, optimizer, schedule, data = build("cpu")
-    for indices in batches(SAMPLES, batch_size=BATCH_SIZE):
+    of_stream = (
+        [int(each[0]) for each in batch] for *_, batch in streams.batches(as_stream(data), batch_size=BATCH_SIZE)
+    )
+    for indices in of_stream if stream else batches(SAMPLES, batch_size=BATCH_SIZE):
         optimizer.zero_grad()
         model(*data[indices]).backward()
         optimizer.step()
@@ -119,14 +134,15 @@ def bursts(seed, count):
 
 
 class Chaos:
-    def __init__(self, folder, controller, cluster, lease, spares):
-        self._folder, self._controller, self._cluster, self._lease = folder, controller, cluster, lease
-        self._spares = deque(cluster.spawn(train, folder) for _ in range(spares))
+    def __init__(self, folder, controller, cluster, lease, spares, stream):
+        self._folder, self._controller, self._lease = folder, controller, lease
+        self._spawn = functools.partial(cluster.spawn, train, folder, stream)
+        self._spares = deque(self._spawn() for _ in range(spares))
         self._workers = []  # that have been let in, and have not been seen to exit
         self._exits = {}  # for those that were told to go, the codes that they may exit with
         self._frozen = {}  # for each, when it gets which signal
         self._checked = Counter()
-        self._plain = plain_steps()
+        self._plain = plain_steps(stream)
         self._expected = [next(self._plain)]  # now, since the first step takes seconds of imports
         self.faults, self.waits, self.comparisons, self.worst = Counter(), [], 0, 0.0
 
@@ -197,7 +213,7 @@ class Chaos:
 
     def _join(self):
         worker = self._spares.popleft()
-        self._spares.append(self._cluster.spawn(train, self._folder))
+        self._spares.append(self._spawn())
         worker.wait_for("warm")
         worker.resume()
         self._workers.append(worker)
@@ -235,7 +251,7 @@ class Chaos:
             self.comparisons, self.worst = self.comparisons + 1, max(self.worst, error)
 
 
-def run(folder, seed, faults, device="cpu", lease=1.0):
+def run(folder, seed, faults, device="cpu", lease=1.0, stream=False):
     """Raises AssertionError if a check fails, and returns a summary otherwise."""
     began = time.monotonic()
     with ExitStack() as stack:
@@ -244,7 +260,7 @@ def run(folder, seed, faults, device="cpu", lease=1.0):
         cluster = Cluster(folder, device, address=controller.address)
         stack.enter_context(redirect_stdout(io.StringIO()))  # closing prints every log, and they are in the folder
         stack.callback(cluster.close)
-        chaos = Chaos(folder, controller, cluster, lease, spares=2 if device == "cpu" else 10)
+        chaos = Chaos(folder, controller, cluster, lease, spares=2 if device == "cpu" else 10, stream=stream)
         chaos.start()
         for burst in bursts(seed, faults):
             chaos.strike(burst)
@@ -271,6 +287,7 @@ def main():
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--lease", type=float, default=1.0, help="in seconds")
+    parser.add_argument("--stream", action="store_true", help="train on shards, some workers with a loader process")
     options = parser.parse_args()
     if options.faults < 1:
         parser.error("--faults must be 1 or more")

@@ -53,3 +53,18 @@ def relay(cluster, source, folder, *arguments, kill_at=3, **step_options):
     second.result()
     assert (sizes(first), sizes(second)) == ([1, 2], [2, 1])
     return second, dict(first.told("loss") + second.told("loss"))
+
+
+def disturb(make_cluster, source, folder, *arguments, first_step=0, device="cpu"):
+    """Of two workers one is killed, and a third joins. Then all are, and three resume. Returns the first, and those."""
+    cluster, at, script = make_cluster(device=device), first_step.__add__, (source, folder, *arguments)
+    scripts = [{("after", at(3)): await_go, ("before", at(12)): kill}, {("before", at(2)): kill}]
+    old, victim = cluster.start(run_script, scripts, *script)
+    old.reached("after", at(3))
+    joiner = cluster.spawn(run_script, *script, script={("before", at(12)): kill})
+    assert [each.exit_code() for each in (old, victim, joiner)] == [-9] * 3
+    resumed = make_cluster(device=device).start(run_script, [{}] * 3, *script)
+    assert all(each.result() for each in resumed)
+    assert (sizes(old), sizes(resumed[0])) == ([2, 1, 2], [3])
+    assert resumed[0].told("step")[0][0] > first_step
+    return old, resumed

@@ -134,7 +134,7 @@ def plain(stream, **schedule):
 
 
 def train(actor, data, schedule=None, **trainer_options):
-    """Like `regression.train`. It tells each part that it has had in a committed step, as (index, offset, ids)."""
+    """Like `regression.train`. It tells the ids in each part that it has had, by step and offset."""
     model, optimizer, warm_up = regression.build(actor.device)
     with elf.Trainer(model, optimizer, state={"warm_up": warm_up}, **trainer_options) as trainer:
         for step in trainer.steps(data() if callable(data) else data, **SCHEDULE | (schedule or {})):
@@ -142,12 +142,12 @@ def train(actor, data, schedule=None, **trainer_options):
             parts = {}
             for ids, x, y in step:
                 step.backward(F.mse_loss(model(x), y))
-                parts[step.offset] = ids.tolist()
+                parts[step.index, step.offset] = ids.tolist()
                 actor.at("inside", step.index, trainer)
             optimizer.step()
             warm_up.step()
             assert step.indices is None
-            actor.tell("parts", (step.index, parts))
+            actor.tell("parts", parts)
             actor.tell("step", (step.index, trainer.world_size))
             actor.at("after", step.index, trainer)
     return model.state_dict()
@@ -158,5 +158,5 @@ def assert_trained(processes, stream, **schedule):
     weights, ids = plain(stream, **schedule)
     for process in processes:
         regression.assert_close(process.result(), weights)
-        for index, parts in process.told("parts"):
-            assert all(part == ids[index][offset : offset + len(part)] for offset, part in parts.items())
+        for parts in process.told("parts"):
+            assert all(part == ids[index][offset : offset + len(part)] for (index, offset), part in parts.items())

@@ -12,9 +12,8 @@ from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import elf
-from support.harness import await_go, kill
 from support.regression import assert_close, sizes
-from support.scripts import blocks, run_script
+from support.scripts import blocks, disturb, run_script
 
 CODE = blocks("long-runs.md")
 SETUP = "import torch; torch.set_default_dtype(torch.float64)\n" + CODE["Long runs"]
@@ -34,19 +33,10 @@ def plain(monkeypatch):
 
 @pytest.fixture
 def disturbed(make_cluster, tmp_path):
-    """Of two workers one is killed, and a third joins. Then all are, and three resume. Returns each step's indices."""
+    """Returns each step's indices."""
 
     def run(heading, first_step=0, device="cpu"):
-        source, cluster, at = SETUP + CODE[heading], make_cluster(device=device), first_step.__add__
-        scripts = [{("after", at(3)): await_go, ("before", at(12)): kill}, {("before", at(2)): kill}]
-        old, victim = cluster.start(run_script, scripts, source, tmp_path)
-        old.reached("after", at(3))
-        joiner = cluster.spawn(run_script, source, tmp_path, script={("before", at(12)): kill})
-        assert [each.exit_code() for each in (old, victim, joiner)] == [-9] * 3
-        resumed = make_cluster(device=device).start(run_script, [{}] * 3, source, tmp_path)
-        assert all(each.result() for each in resumed)
-        assert (sizes(old), sizes(resumed[0])) == ([2, 1, 2], [3])
-        assert resumed[0].told("step")[0][0] > first_step
+        old, resumed = disturb(make_cluster, SETUP + CODE[heading], tmp_path, first_step=first_step, device=device)
         run.output = old.output + "".join(each.output for each in resumed)
         return dict(old.told("indices")) | dict(resumed[0].told("indices"))
 

@@ -7,8 +7,9 @@ dataset is then read whole, in one lane.
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
+from unittest import mock
 
 from elf._data.streams.stream import DEFAULT_LANES, StreamSpec
 from elf_proto._errors import UsageError
@@ -43,6 +44,12 @@ def for_one_pass(dataset: Any) -> Any:
     own = dataset.shard(1, 0)
     own.set_epoch(dataset.epoch)
     return (each for each in own) if _has_shuffle_buffer(own) else own
+
+
+def closing_at_once() -> AbstractContextManager[Any]:
+    """A mixture of Parquet files sleeps for five seconds as it is closed, in case the process is about to exit."""
+    config = sys.modules.get("datasets.config")
+    return mock.patch.object(config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, create=True) if config else nullcontext()
 
 
 class _Shards:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from elf._data.streams import hugging_face
 from elf._data.streams.lane_reader import REPEATABLE
 from elf._data.streams.shard import OpenShard, Pulse, ReadError, Reading, Work, patiently
 from elf._data.streams.windows import Mark, are_alike, as_trait, mark
@@ -33,6 +34,11 @@ class Probe(NamedTuple):
 
 
 def probe(reading: Reading, pulse: Pulse) -> Work[Probe]:
+    with hugging_face.closing_at_once():
+        return (yield from _probe(reading, pulse))
+
+
+def _probe(reading: Reading, pulse: Pulse) -> Work[Probe]:
     for shard in range(reading.spec.shards):
         for count in (min(each, reading.spec.window) for each in _COUNTS):
             look = partial(patiently, partial(_look, reading, shard, count, pulse), pulse)
