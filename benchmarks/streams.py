@@ -75,7 +75,8 @@ def run(options: Options, report: Report) -> None:
             name = f"{workers} worker{'s' * (workers > 1)}, num_workers={loaders}"
             if options.only not in name:
                 continue
-            steps, rates = int(0.97 * rows) // (_ROWS_EACH * workers), defaultdict(list)  # no rank runs out
+            steps = min(sum(rows[rank::workers]) for rank in range(workers)) // _ROWS_EACH  # until a rank runs out
+            rates = defaultdict(list)
             with report.attempt(name):
                 for _ in range(options.trials or 5):
                     for entrant in random.sample(_ENTRANTS, len(_ENTRANTS)):
@@ -85,7 +86,7 @@ def run(options: Options, report: Report) -> None:
 
 def _count_rows(pipe: Connection, paths: list[str]) -> None:
     tokenizer = load_tokenizer()
-    pipe.send(sum(len(pack(tokenizer, [each["text"] for each in read(path)])) for path in paths))
+    pipe.send([len(pack(tokenizer, [each["text"] for each in read(path)])) for path in paths])
 
 
 def _trial(entrant: str, paths: list[str], workers: int, loaders: int, steps: int) -> float:
@@ -96,11 +97,12 @@ def _trial(entrant: str, paths: list[str], workers: int, loaders: int, steps: in
         team = [arena.spawn(f"{entrant} {rank}", _work, rank, *arguments) for rank in range(workers)]
         for process in team:
             process.receive()
-        return steps * workers * _ROWS_EACH / max(ask(team))
+        samples, seconds = zip(*ask(team), strict=True)
+        return sum(samples) / max(seconds)
 
 
 def _work(pipe: Connection, rank: int, entrant: str, paths: list[str], seat: Seat, loaders: int, steps: int) -> None:
-    """The time includes starting loader processes, and for elf its checks and joining."""
+    """One epoch, from the first read on."""
     tokenizer, workers, (model, optimizer) = load_tokenizer(), seat.terms.workers, small_model()
     data: Any = datasets.load_dataset("json", data_files=paths, split="train", streaming=True)
     data = data.map(lambda batch: {"row": pack(tokenizer, batch["text"])}, batched=True, remove_columns="text")
@@ -112,20 +114,24 @@ def _work(pipe: Connection, rank: int, entrant: str, paths: list[str], seat: Sea
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     pipe.send("ready")
     pipe.recv()
-    began = time.monotonic()
+    samples = 0
     if entrant in (_DDP, _BARE):
         loader = DataLoader(split_dataset_by_node(data, rank, workers), _ROWS_EACH, **loading)
-        for _, batch in zip(range(steps), itertools.chain(loader, loader), strict=False):
+        batches, began = itertools.islice(loader, steps), time.monotonic()
+        for batch in batches:
+            samples += len(batch["row"])
             optimizer.zero_grad()
             model(batch["row"].float()).mean().backward()
             optimizer.step()
-        return pipe.send(time.monotonic() - began)
+        return pipe.send((samples, time.monotonic() - began))
     with elf.Trainer(model, optimizer, controller=seat.address, initial_workers=workers) as trainer:
-        for step in trainer.steps(data, batch_size=_ROWS_EACH * workers, max_steps=steps, **loading):
+        epoch, began = trainer.steps(data, batch_size=_ROWS_EACH * workers, epochs=1, **loading), time.monotonic()
+        for step in epoch:
             for batch in step:
+                samples += len(batch["row"])
                 step.backward(model(batch["row"].float()).mean())
             optimizer.step()
-        return pipe.send(time.monotonic() - began)
+        return pipe.send((samples, time.monotonic() - began))
 
 
 def _pack_records(tokenizer: Tokenizer, records: list[dict[str, str]], _: torch.Generator) -> list[Any]:

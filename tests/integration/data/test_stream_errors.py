@@ -150,7 +150,7 @@ def mended(records, generator):
 
 def test_a_resume_on_a_mended_sample_only_warns(make_cluster, paths, tmp_path):
     job = partial(train, checkpoint_dir=tmp_path / "run")
-    make_cluster().spawn(job, stream_of(paths), {"shuffle": False, "max_steps": 5}).result()
+    make_cluster().spawn(job, stream_of(paths), {"shuffle": False, "max_steps": 6}).result()
     resumed = make_cluster().start(job, [{}] * 2, stream_of(paths, transform=mended), {"shuffle": False})
     assert all(each.result() for each in resumed)
     assert any("records 15 to 19" in each.output and "data that has changed" in each.output for each in resumed)
