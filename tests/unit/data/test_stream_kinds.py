@@ -126,6 +126,11 @@ def test_it_may_be_endless(resumed):
     assert flat(resumed(Endless(), shuffle=False, epochs=None, max_steps=30)) == list(range(30 * 64))
 
 
+def test_a_thousand_lanes_in_one_loader_process(tmp_path):
+    stream = elf.Stream(range(0, 3000, 3), lambda start: range(start, start + 3), lanes=1000, window=2)
+    assert sorted(flat(run(stream, tmp_path, batch_size=1000, num_workers=1))) == list(range(3000))
+
+
 def split_among_processes(number):
     info = get_worker_info()
     info.dataset.numbers = range(info.id, 100, info.num_workers)

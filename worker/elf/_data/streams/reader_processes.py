@@ -36,15 +36,19 @@ class ReaderProcesses:
         context = multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
         self._processes = [_Process(reading, context, prepare, number, seconds) for number in range(count)]
         self._placed: dict[Hashable, _Process] = {}
+        self._received: list[Delivery] = []
 
     def order(self, key: Hashable, order: Order | None) -> None:
         if key not in self._placed:
             loads = list(self._placed.values())
             self._placed[key] = min(self._processes, key=loads.count)
-        (self._placed[key] if order else self._placed.pop(key)).send((key, order))
+        process = self._placed[key] if order else self._placed.pop(key)
+        while process.pipe.poll():  # or with many lanes each side could wait for room in the pipe
+            self._received.append(process.receive())
+        process.send((key, order))
 
     def collect(self, keys: Collection[Hashable], seconds: float) -> list[Delivery]:
-        until, deliveries = time.monotonic() + seconds, list[Delivery]()
+        until, deliveries, self._received = time.monotonic() + seconds, self._received, []
         pipes, patience = {process.pipe: process for process in self._processes}, 0.0
         while True:
             while ready := wait(list(pipes), patience):
@@ -90,6 +94,7 @@ class _Process:
             raise self._death() from None
 
     def receive(self) -> Any:
+        self._deadline.check(is_reading=False)
         try:
             descriptor = recv_handle(self.pipe)
         except (EOFError, OSError):
@@ -132,9 +137,11 @@ def _serve(pipe: Connection, reading: Reading, pulse: Pulse, prepare: Callable[[
     prepare(number)
     readers = LocalReaders(reading, pulse)
     while True:
-        while not readers.busy or pipe.poll():
+        if not readers.busy:
             _obey(pipe, readers)
         for key in readers.busy:
+            while pipe.poll():
+                _obey(pipe, readers)
             for delivery in readers.collect([key], _TURN_SECONDS):
                 _send(pipe, delivery._replace(result=_with_traceback(delivery.result)))
 

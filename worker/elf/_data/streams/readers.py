@@ -13,7 +13,7 @@ from elf_proto._errors import DataError, ElfError
 
 _T = TypeVar("_T")
 
-_LONGEST_TICK = 1.0  # in a longer one the whole process stood still
+_LONGEST_TICK = 0.25  # in a longer one the whole process stood still
 
 
 class Order(NamedTuple):
