@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 import elf
 from support.harness import await_go, kill
@@ -169,3 +170,21 @@ def test_a_reader_that_seeks_wrongly_is_replayed(cluster, paths):
     survivor, _ = cluster.start(train, [{}, {("inside", 3): kill}], stream_of(paths, ReadingAhead), {"shuffle": False})
     assert_trained([survivor], stream_of(paths), shuffle=False)
     assert "has not brought the reader back" in survivor.output
+
+
+def evaluate_unseeded(actor):
+    model = torch.nn.Linear(1, 1)
+    stream = elf.Stream([100], lambda size: random.Random().sample(range(size), size))
+    with elf.Trainer(model, torch.optim.SGD(model.parameters())) as trainer:
+        for _ in trainer.steps(range(4), batch_size=4):
+            trainer.evaluate(stream, lambda batch: {}, micro_batch_size=8)
+
+
+def test_an_evaluation_is_refused_before_a_second_worker_has_come(cluster):
+    assert "was read twice" in str(cluster.spawn(evaluate_unseeded).error())
+
+
+def test_a_hang_has_its_deadline_while_the_pipe_is_full(cluster, paths):
+    stream = stream_of(paths[2:3] * 1000, partial(hanging, 9), lanes=1000, window=20)
+    error = cluster.spawn(train, stream, {"num_workers": 1, "timeout": 0.5}).error()
+    assert "hangs at record 9" in str(error)

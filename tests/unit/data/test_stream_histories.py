@@ -55,7 +55,7 @@ class Job:
         state = codec.dumps(self.members[0].state_dict()) if self.members else None
         self.members = [self.members[rank] for rank in staying]
         for _ in range(joiners):
-            surroundings = Surroundings(CPU, True, 60, lambda: None, lambda _: None, get_logger())
+            surroundings = Surroundings(CPU, True, True, 60, lambda: None, lambda _: None, get_logger())
             options = {"collate_fn": list}
             loader = StreamLoader(
                 self._stream, options, surroundings, seed=self._options["seed"], shuffle=self._shuffle
@@ -271,3 +271,18 @@ def test_memory_does_not_grow_with_the_data():
             for source in job.members:
                 assert all(len(feed.windows) <= 4 for feed in source._supply._feeds.values())
                 assert all(len(lane.holders) <= 4 for lane in source._supply._rotation.lanes)
+
+
+def test_a_joiner_does_not_seek_in_one_long_call(monkeypatch):
+    from datasets import Dataset, IterableDataset
+
+    data = Dataset.from_dict({"n": range(400)}).to_iterable_dataset(2)
+    stream = elf.Stream(range(2), lambda shard: data.shard(2, shard), window=10)
+    monkeypatch.setattr(supply, "_CATCH_UP_SHARE", 1e9)
+    monkeypatch.setattr(IterableDataset, "load_state_dict", lambda *_: pytest.fail("the others would wait for this"))
+    with closing(Job(stream, {"batch_size": 10, "epochs": 1, "seed": 0})) as job:
+        job.change([], 1)
+        list(itertools.islice(steps := job.run(), 15))
+        job.change([0], 1)
+        list(itertools.islice(steps, 10))
+        assert [[lane.number for lane in each._supply._duties] for each in job.members] == [[0], [1]]

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import types
 from collections import Counter
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import elf
 from elf._data.streams import wire
+from elf._data.streams.shard_names import checksum_of
 
 
 def run(data, folder, **options):
@@ -112,6 +114,40 @@ def test_a_dataset_that_seeks_is_not_replayed_even_if_it_draws(resumed, tmp_path
     run(Noisy(), tmp_path / "counted", shuffle=False, max_steps=20)
     run(data := Noisy(), tmp_path / "counted", shuffle=False)
     assert data.reads == 250 + 2 * 7
+
+
+def test_a_dataset_may_be_given_a_state_dict_in_the_middle_of_a_run(tmp_path, capfd):
+    first = run(Numbers(), tmp_path, max_steps=20)
+    assert sorted(flat(first + run(Stateful(), tmp_path))) == list(range(1500))
+    assert "has changed" not in capfd.readouterr().err
+
+
+class Forgetful(Stateful):
+    """Its state lacks its generator, which changes few samples."""
+
+    def __iter__(self):
+        generator = random.Random(0)
+        return (torch.full((3,), each * (1.0 if generator.random() < 0.98 else -1.0)) for each in super().__iter__())
+
+
+@pytest.mark.parametrize("stop", [5, 9, 13, 20])
+def test_a_seek_that_goes_wrong_in_few_records_is_noticed(resumed, stop, capfd):
+    resumed(Forgetful(), stop, shuffle=False, collate_fn=lambda rows: torch.stack(rows).tolist())
+    assert "has not brought the reader back" in capfd.readouterr().err
+
+
+def test_a_read_may_subsample_at_random(resumed):
+    stream = elf.Stream([0, 1], lambda shard: (each for each in range(shard, 999, 2) if random.random() < 0.5))
+    assert len(flat(resumed(stream, epochs=5))) == pytest.approx(2500, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_unusual_arrays_are_fingerprinted(tmp_path):
+    def read(_):
+        nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+        yield torch.tensor([1j]).conj(), nested, torch.eye(2).to_sparse(), np.array([(1, [])], "i4,O")
+
+    assert len(flat(run(elf.Stream([0], read), tmp_path, collate_fn=lambda samples: [0] * len(samples)))) == 1
 
 
 class Endless(IterableDataset):
@@ -218,6 +254,23 @@ def test_shards_may_move_to_another_folder_but_not_change_places(tmp_path):
         run(stream("/mnt/b/1", "/mnt/a/1"), tmp_path)
 
 
+@pytest.mark.parametrize(
+    "shard",
+    [
+        lambda n: (f"/data/{n}", "en"),
+        lambda n: {"path": "/data/all", "group": n},
+        lambda n: f"http://127.0.0.1/get?part={n}",
+        lambda n: Sample(torch.tensor(n)),
+        lambda n: types.SimpleNamespace(file=f"{n}.tar"),
+        lambda n: range(10**12 + n * 10**5, 10**13),
+        lambda n: [n] * 100,
+    ],
+)
+def test_shards_of_any_kind_are_compared(shard):
+    assert checksum_of([*map(shard, (0, 1, 2))]) == checksum_of([*map(shard, (0, 1, 2))])
+    assert checksum_of([*map(shard, (0, 1, 2))]) != checksum_of([*map(shard, (0, 2, 1))])
+
+
 # Hugging Face
 
 
@@ -264,6 +317,24 @@ def test_a_hugging_face_dataset_gives_its_own_samples(resumed, load, make, shuff
     got, expected = [each["id"] for each in flat(resumed(data, shuffle=shuffle))], [each["id"] for each in data]
     assert Counter(got) == Counter(expected) and (got != expected) == shuffle
     assert "has not brought the reader back" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("stop", [7, 15, 25])
+def test_a_map_may_draw(resumed, load, batched, stop):
+    def blank(batch):
+        return {"id": [each * (random.random() < 0.99) for each in batch["id"]]}
+
+    data = load("a", 2500).map(blank if batched else lambda _: {"n": random.random()}, batched=batched, batch_size=600)
+    assert len(flat(resumed(data, stop, shuffle=False))) == 2500
+
+
+def test_a_file_that_is_cut_between_epochs_is_named(load, tmp_path):
+    data = load("a", 100, 100)
+    run(data, tmp_path / "run")
+    (tmp_path / "a-1.jsonl").write_text('{"id": "a100"}\n')
+    with pytest.raises(elf.DataError, match=r"a-1.jsonl'\) ends at record 1, but had 100"):
+        run(data, tmp_path / "run", epochs=2)
 
 
 def test_a_hugging_face_dataset_that_is_split_by_node_is_refused(load, tmp_path):

@@ -85,4 +85,4 @@ def _as_array(leaf: Any) -> np.ndarray:
     if isinstance(leaf, bytes):
         return np.frombuffer(leaf, np.uint8)
     has_numbers = isinstance(leaf, int | float | complex) or hasattr(leaf, "__array_interface__")
-    return array if has_numbers and (array := np.asarray(leaf)).dtype.kind != "O" else np.zeros(0, np.uint8)
+    return array if has_numbers and not (array := np.asarray(leaf)).dtype.hasobject else np.zeros(0, np.uint8)

@@ -39,8 +39,7 @@ class StreamEvaluation:
     def run(self, group: Group, progress: Callable[[], None]) -> None:
         call = f"trainer.evaluate() of a stream in micro-batches of {self._size}"
         turns = group.exchange(call, json.dumps([self._last_turn.start, self._last_turn.stop]).encode())
-        if group.size > 1:
-            self._compare_data(group)
+        self._compare_data(group)
         newest = max((range(*json.loads(each)) for each in turns), key=lambda turn: turn.stop)
         if len(set(turns)) > 1:
             is_ahead = self._last_turn == newest
@@ -54,7 +53,7 @@ class StreamEvaluation:
 
     def _compare_data(self, group: Group) -> None:
         if self._traits is None:
-            self._traits = self._loader.fingerprint() if self._loader.reading.check else []
+            self._traits = self._loader.fingerprint() if self._loader.needs_fingerprint else []
         described = [pb.Trait(name=name, value=value) for name, value in self._spec.describe().items()]
         own = pb.Hello(traits=[*described, *self._traits]).SerializeToString()
         first, *others = (pb.Hello.FromString(each).traits for each in group.exchange("a stream's start", own))

@@ -128,8 +128,8 @@ class Trainer:
             on_leave_timeout=self._leave_handler.interrupt,
             on_hang=self._leave_handler.throw,
         )
-        progress_made, throw = self._participant.note_progress, self._leave_handler.throw
-        self._surroundings = Surroundings(settings.device, check_data, settings.step_timeout, progress_made, throw, log)
+        callbacks = self._participant.note_progress, self._leave_handler.throw
+        self._surroundings = Surroundings(settings.device, check_data, portable, settings.step_timeout, *callbacks, log)
         self._checkpointer = None
         if checkpoint_dir is not None:
             self._checkpointer = Checkpointer(checkpoint_dir, log, telemetry.record_checkpoint, keep)

@@ -28,7 +28,7 @@ class Feed:
             start, before = window.info.next_id, window.info
         return start, before
 
-    def ask(self, start: WindowId, anchor: WindowInfo | None, count: int, stop: int, *, may_seek: bool) -> bool:
+    def ask(self, start: WindowId, anchor: WindowInfo | None, count: int, stop: int, *, may_block: bool) -> bool:
         """Has `count` windows read. Returns whether the reader has to find that place first."""
         # A reader that is stopped within a window would have to begin its shard again.
         is_on_its_way = self._next and self._due and self._next.shares_shard(start) and self._next < start
@@ -40,7 +40,7 @@ class Feed:
                 self._due = count
             return False
         self._ticket, self._next, self._due, self.failure = next(self._tickets), start, count, None
-        self._readers.order(self.key, Order(self._ticket, count, start, anchor, stop, may_seek))
+        self._readers.order(self.key, Order(self._ticket, count, start, anchor, stop, may_block))
         return True
 
     def take(self, delivery: Delivery) -> Window | None:

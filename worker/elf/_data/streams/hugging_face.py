@@ -24,6 +24,7 @@ _BY_FILE = {
     "RebatchedArrowExamplesIterable",
     "SelectColumnsIterable",
 }
+_MIXTURE = "CyclingMultiSourcesExamplesIterable"
 _SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
 
 
@@ -34,8 +35,10 @@ def is_iterable_dataset(value: Any) -> bool:
 def spec(dataset: Any, window: int, *, shuffle: bool) -> StreamSpec:
     by_file = all(type(link).__name__ in _BY_FILE and not getattr(link, "with_indices", 0) for link in _links(dataset))
     shards = _Shards(dataset, max(1, dataset.num_shards) if shuffle and by_file else 1)
-    lanes, can_seek = min(shards.count, DEFAULT_LANES), not _has_shuffle_buffer(dataset)
-    return StreamSpec(shards.count, shards.open, shards.name, lanes, window, can_seek=can_seek, seeks_by_reading=True)
+    lanes, is_plain = min(shards.count, DEFAULT_LANES), not _has_shuffle_buffer(dataset)
+    return StreamSpec(
+        shards.count, shards.open, shards.name, lanes, window, can_seek=is_plain, has_fixed_lengths=is_plain
+    )
 
 
 def for_one_pass(dataset: Any) -> Any:
@@ -44,6 +47,16 @@ def for_one_pass(dataset: Any) -> Any:
     own = dataset.shard(1, 0)
     own.set_epoch(dataset.epoch)
     return (each for each in own) if _has_shuffle_buffer(own) else own
+
+
+def maps_in_batches(dataset: Any) -> bool:
+    """If so, a seek maps the current batch again."""
+    return any(getattr(link, "batched", False) for link in _links(dataset))
+
+
+def maps_on_threads(dataset: Any) -> bool:
+    mixtures = [link for link in _links(dataset) if type(link).__name__.endswith(_MIXTURE)]
+    return any(hasattr(link, "function") for mixture in mixtures for link in _links_from(mixture))
 
 
 def closing_at_once() -> AbstractContextManager[Any]:
@@ -84,7 +97,11 @@ def _has_shuffle_buffer(dataset: Any) -> bool:
 
 
 def _links(dataset: Any) -> Iterator[Any]:
-    links = [dataset._ex_iterable]  # noqa: SLF001
+    return _links_from(dataset._ex_iterable)  # noqa: SLF001
+
+
+def _links_from(first: Any) -> Iterator[Any]:
+    links = [first]
     while links:
         yield (link := links.pop())
         links += [link.ex_iterable] if hasattr(link, "ex_iterable") else getattr(link, "ex_iterables", [])

@@ -15,6 +15,10 @@ _INEXACT = (
     "load_state_dict has not brought the reader back to the same records, so its shards are replayed",
     "put all of its position in state_dict, buffers included",
 )
+_ON_THREADS = (
+    "a mixture draws random numbers, and has a map or a filter before interleave_datasets, which runs on a thread",
+    "elf cannot seed that: if it is what draws, the samples depend on who reads them, so put it after the mixing",
+)
 
 
 def cut_short(name: str, records: int, before: int) -> DataError:
@@ -31,22 +35,27 @@ class LaneReader:
         self._at: WindowId | None = None  # the window that `_shard` is about to read, unless it is within one
         self._seeks_wrongly = False
 
-    def read(self, wanted: WindowId, anchor: WindowInfo | None, *, may_seek: bool) -> Work[Window]:
-        """`anchor` is what is known of that window, or else of the one before it. A shard's first needs none."""
-        return patiently(lambda: self._attempt(wanted, anchor, may_seek), self._pulse)
+    def read(self, wanted: WindowId, anchor: WindowInfo | None, *, may_block: bool) -> Work[Window]:
+        """`anchor` is what is known of that window, or else of the one before it. A shard's first needs none.
 
-    def _attempt(self, wanted: WindowId, anchor: WindowInfo | None, may_seek: bool) -> Work[Window]:
+        Unless it `may_block`, a reader whose seek is one long call is replayed instead.
+        """
+        return patiently(lambda: self._attempt(wanted, anchor, may_block), self._pulse)
+
+    def _attempt(self, wanted: WindowId, anchor: WindowInfo | None, may_block: bool) -> Work[Window]:
         if anchor and anchor.id == wanted:
-            return (yield from self._read_again(anchor, may_seek))
+            return (yield from self._read_again(anchor, may_block))
         if not wanted.number:
             self._open(wanted)
         elif self._at != wanted:  # only a known window can show that the way here was right
             assert anchor
-            yield from self._read_again(anchor, may_seek)
+            yield from self._read_again(anchor, may_block)
         return (yield from self._read(wanted))
 
-    def _read_again(self, known: WindowInfo, may_seek: bool) -> Work[Window]:
-        seeks = bool(known.state) and may_seek and not self._seeks_wrongly and self._at != known.id
+    def _read_again(self, known: WindowInfo, may_block: bool) -> Work[Window]:
+        seeks = bool(known.state) and not self._seeks_wrongly and self._at != known.id
+        if seeks and not may_block and self._would_block(known.id):
+            seeks = False
         if seeks and (window := (yield from self._read_after_seek(known))):
             return window
         yield from self._skip_to(known)
@@ -57,6 +66,11 @@ class LaneReader:
             window.warnings.append(_INEXACT)
         return window
 
+    def _would_block(self, window: WindowId) -> bool:
+        if not (self._at and self._at.shares_shard(window)):
+            self._open(window)
+        return self._shard.seeks_by_reading
+
     def _read_after_seek(self, known: WindowInfo) -> Work[Window | None]:
         """None unless that gives the known window."""
         assert known.state
@@ -66,6 +80,7 @@ class LaneReader:
         self._at = None
         try:
             self._shard.seek(known.state, known.id.number * self._size)
+            self._shard.has_drawn = known.has_drawn
             window = yield from self._read(known.id, state=known.state)
             if window.info.matches(known):
                 return window
@@ -104,13 +119,15 @@ class LaneReader:
     def _read(self, wanted: WindowId, state: str | None = None) -> Work[Window]:
         """Pass the `state` that was just loaded: until it has been read from, a reader may not give that back."""
         shard, reading, self._at = self._shard, self._reading, None
-        state = shard.begin_window(with_state=state is None) or state or ("" if shard.can_seek else None)
+        state = shard.begin_window(with_state=state is None) or state or ""
         records = yield from shard.read(self._size)
         count, digest = len(records), [mark(records)]  # first, since a transform may change them
+        in_full = [mark(records, every=True)] if shard.needs_full_check else []  # compared only where both have it
         samples = shard.transform(records)
-        digest += [mark(samples)] if reading.spec.transform else []
+        digest += [mark(samples if reading.spec.transform else []), *in_full]
         if reading.shuffle:
             samples = [samples[i] for i in permutation(len(samples), derive_seed(reading.seed, "window", *wanted))]
-        info = WindowInfo(wanted, count, len(samples), count < self._size, state, digest)
+        state = state if shard.can_seek_here else None
+        info = WindowInfo(wanted, count, len(samples), count < self._size, state, digest, shard.has_drawn)
         self._at = None if info.ends_shard else info.next_id
-        return Window(info, samples, [])
+        return Window(info, samples, [_ON_THREADS] if shard.draws_on_threads else [])

@@ -29,6 +29,7 @@ class Surroundings(NamedTuple):
 
     device: torch.device
     check_data: bool
+    is_portable: bool  # whether another process may ever read the same
     step_timeout: float
     progress: Callable[[], None]
     throw: Callable[[BaseException], None]  # into the training thread, from another
@@ -40,6 +41,7 @@ class StreamLoader:
         self, dataset: Any, options: Mapping[str, Any], surroundings: Surroundings, *, seed: int, shuffle: bool
     ) -> None:
         options = given_options(options)
+        self.needs_fingerprint = surroundings.check_data and surroundings.is_portable
         self._collate, self._device = options.get("collate_fn", default_collate), surroundings.device
         count = whole_number("num_workers", options.get("num_workers", 0), least=0)
         prefetch = whole_number("prefetch_factor", options.get("prefetch_factor", 2))

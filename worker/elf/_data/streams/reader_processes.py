@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import select
 import time
 import traceback
 from collections.abc import Callable, Collection, Hashable
@@ -88,6 +89,10 @@ class _Process:
         theirs.close()
 
     def send(self, message: Any) -> None:
+        poller = select.poll()
+        poller.register(self.pipe, select.POLLOUT)
+        while not poller.poll(_TURN_SECONDS * 1000):
+            self.check()
         try:
             self.pipe.send(message)
         except OSError:

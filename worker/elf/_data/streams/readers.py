@@ -24,7 +24,7 @@ class Order(NamedTuple):
     start: WindowId | None = None
     anchor: WindowInfo | None = None
     stop: int = 0
-    may_seek: bool = True
+    may_block: bool = True
 
 
 class Delivery(NamedTuple):
@@ -127,7 +127,7 @@ class LocalReaders:
     def _advance(self, task: _Task) -> Window | ElfError | None:
         order = task.order
         assert order.start
-        task.work = task.work or task.reader.read(order.start, order.anchor, may_seek=order.may_seek)
+        task.work = task.work or task.reader.read(order.start, order.anchor, may_block=order.may_block)
         try:
             self._step(task.work)
             return None

@@ -94,10 +94,13 @@ class OpenShard:
         self.record = 0  # the next
         self._spec, self._shard, self._cells = reading.spec, shard, pulse.cells
         self._seed = derive_seed(reading.seed, "shard", epoch, shard)
+        self.has_drawn = False  # from the global generators, in this shard
+        self.window_has_drawn = False
         self._opened: Any = None
         self._iterator: Iterator[Any] | None = None
         self._enter(0)
         seed_generators(self._seed)
+        self._generators = _get_generators()
         try:
             self._opened = self._spec.open(shard, epoch)
             if hugging_face.is_iterable_dataset(self._opened):
@@ -107,7 +110,7 @@ class OpenShard:
         except Exception as error:
             raise self._failure(error, 0) from error
         self._holder = next(filter(has_state, [self._opened, self._iterator]), None)
-        self._generators = _get_generators()
+        self._keep_generators()
 
     @property
     def name(self) -> str:
@@ -116,6 +119,26 @@ class OpenShard:
     @property
     def can_seek(self) -> bool:
         return self._holder is not None
+
+    @property
+    def seeks_by_reading(self) -> bool:
+        """In one call, which may be long."""
+        return hugging_face.is_iterable_dataset(self._opened)
+
+    @property
+    def can_seek_here(self) -> bool:
+        """What is mapped again after a seek would draw other numbers."""
+        is_redrawn = self.has_drawn and self.seeks_by_reading and hugging_face.maps_in_batches(self._opened)
+        return self.can_seek and not is_redrawn
+
+    @property
+    def needs_full_check(self) -> bool:
+        """Whether a seek to this window might go wrong in only a few of its records."""
+        return self.can_seek and (self.window_has_drawn or not self.seeks_by_reading)
+
+    @property
+    def draws_on_threads(self) -> bool:
+        return self.has_drawn and self.seeks_by_reading and hugging_face.maps_on_threads(self._opened)
 
     def seek(self, state: str, record: int) -> None:
         assert self._holder is not None
@@ -128,6 +151,7 @@ class OpenShard:
 
     def begin_window(self, *, with_state: bool) -> str | None:
         """Returns the state with which to come back here. A shard's start needs none."""
+        self.window_has_drawn = False
         if self._holder is None:
             return None
         seed_generators(derive_seed(self._seed, "read", self.record))  # a seek would not bring them back
@@ -162,9 +186,15 @@ class OpenShard:
                     break
         except Exception as error:
             raise self._failure(error, record) from error
-        self.record, self._generators = record, _get_generators()
+        self.record = record
+        self._keep_generators()
         yield
         return has_more
+
+    def _keep_generators(self) -> None:
+        before, self._generators = self._generators, _get_generators()
+        if not _are_equal(before, self._generators):
+            self.has_drawn = self.window_has_drawn = True
 
     def transform(self, records: list[Any]) -> list[Any]:
         """`records` are those that were read last."""
@@ -202,6 +232,14 @@ class OpenShard:
 
 def _get_generators() -> tuple[Any, ...]:
     return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def _are_equal(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> bool:
+    return (
+        torch.equal(ours[0], theirs[0])
+        and all(map(np.array_equal, ours[1][1:3], theirs[1][1:3]))
+        and ours[2] == theirs[2]
+    )
 
 
 def _set_generators(states: tuple[Any, ...]) -> None:

@@ -1,9 +1,6 @@
 """`Stream`, and the one form that every kind of stream is brought into."""
 
-import numbers
 import os
-import reprlib
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +9,7 @@ from typing import Any
 import torch
 
 from elf._base.settings import optional_whole_number, whole_number
+from elf._data.streams.shard_names import checksum_of, name_of
 from elf_proto._errors import UsageError
 
 DEFAULT_LANES = 16  # this and the next decide the order of samples, so they must never change
@@ -34,8 +32,7 @@ class StreamSpec:
     transform: Transform | None = None
     names_checksum: int = 0
     can_seek: bool = False  # if false, only an open shard shows whether it can
-    seeks_by_reading: bool = False  # in one call, which may be long
-    has_fixed_lengths: bool = False  # a shard has as many records in every epoch
+    has_fixed_lengths: bool = False  # a shard has as many records in every epoch, unless reading it draws
 
     def describe(self) -> dict[str, str]:
         return {
@@ -80,7 +77,7 @@ def spec_of(stream: Stream) -> StreamSpec:
         stream.lanes,
         stream.window,
         stream.transform,
-        _checksum_of_names(stream.shards),
+        checksum_of(stream.shards),
         has_fixed_lengths=True,
     )
 
@@ -90,10 +87,7 @@ def _open(stream: Stream, shard: int, _epoch: int) -> Any:
 
 
 def _name(stream: Stream, shard: int, _opened: Any) -> str:
-    given = stream.shards[shard]
-    if isinstance(given, str | os.PathLike):
-        return f"the shard {_without_query(given)!r}"
-    return f"shard {shard} ({reprlib.repr(given)})"
+    return name_of(stream.shards[shard], shard)
 
 
 def _checked_shards(shards: Any) -> list[Any]:
@@ -106,16 +100,3 @@ def _checked_shards(shards: Any) -> list[Any]:
     if not 0 < len(shards) <= MAX_SHARDS:
         raise UsageError(f"a stream needs from 1 to {MAX_SHARDS:,} shards, and this one has {len(shards):,}")
     return list(shards)
-
-
-def _checksum_of_names(shards: Sequence[Any]) -> int:
-    """Without the folder that they share, which hosts may mount in different places."""
-    names = [_without_query(each) if isinstance(each, str | os.PathLike | numbers.Integral) else "" for each in shards]
-    start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
-    return zlib.crc32("\n".join(name[start:] for name in names).encode(errors="replace"))
-
-
-def _without_query(shard: object) -> str:
-    """That of a signed URL is a secret, and is renewed."""
-    name = str(shard)
-    return name.partition("?")[0] if "://" in name else name

@@ -102,7 +102,7 @@ class Supply:
             feed = self._feed(("for itself", piece.lane))
             feed.drop_before(piece.info.id)
             if (window := feed.windows.get(piece.info.id)) is None:
-                feed.ask(piece.info.id, piece.info, 1, self._spec.shards, may_seek=True)
+                feed.ask(piece.info.id, piece.info, 1, self._spec.shards, may_block=True)
                 self._collect([feed.key], _ROUND_SECONDS)
                 if feed.failure:
                     raise feed.failure[1]
@@ -152,8 +152,8 @@ class Supply:
             return
         anchor = lane.known(wanted) or ((before or lane.windows[-1]) if wanted.number else None)
         # While this process is in one long call, the others would wait for it.
-        may_seek = is_urgent or self._readers.works_ahead or not self._spec.seeks_by_reading
-        if feed.ask(wanted, anchor, count, lane.stop, may_seek=may_seek) and anchor and anchor.state is None:
+        may_block = is_urgent or self._readers.works_ahead
+        if feed.ask(wanted, anchor, count, lane.stop, may_block=may_block) and anchor and anchor.state is None:
             self._log_replay(anchor)
 
     def _log_replay(self, anchor: WindowInfo) -> None:
@@ -165,7 +165,8 @@ class Supply:
         else:
             advice = (
                 "each join and resume reads the epoch so far again. To avoid that, give the dataset state_dict and "
-                "load_state_dict, or pass its shards to elf.Stream; in place of .shuffle(), pass shuffle=True"
+                "load_state_dict, or pass its shards to elf.Stream. Of Hugging Face's, leave out .shuffle(), and draw "
+                "no random numbers if there is a batched map"
             )
             self._log.warning("replaying a dataset that cannot seek", records=records, advice=advice)
 
@@ -234,7 +235,7 @@ class Supply:
                 if info.id in lane.holders:
                     self._require_same(info, lane.known(info.id))
                 lane.hear(rank, info)
-                if info.ends_shard and len(self.lengths):
+                if self._has_fixed_length(info):
                     self.lengths[self._reading.shard_of(info.id)] = self._length(info)
         for lane in lanes:
             lane.settle()
@@ -249,11 +250,14 @@ class Supply:
                 yield windows[known.id].info
         while window := windows.get(following):
             info, following = window.info, window.info.next_id
-            if info.ends_shard and len(self.lengths):
+            if self._has_fixed_length(info):
                 shard = self._reading.shard_of(info.id)
                 if self._length(info) < self.lengths[shard]:
                     raise cut_short(self._spec.name(shard, None), self._length(info), self.lengths[shard])
             yield info
+
+    def _has_fixed_length(self, info: WindowInfo) -> bool:
+        return info.ends_shard and self._spec.has_fixed_lengths and not info.has_drawn
 
     def _length(self, last: WindowInfo) -> int:
         return last.id.number * self._spec.window + last.records

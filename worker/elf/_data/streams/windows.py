@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from elf._base.tensors import dense, is_plain
 from elf._data.fingerprints import fingerprint, leaves
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import trait_difference
 
 _SPOTS = 4  # items in each of a digest's marks
-_MOST_ELEMENTS = 1024  # of an array
+_MOST_ELEMENTS = 251  # of an array
 
 Mark = list[Any]  # a fingerprint's text, then its numbers
 
@@ -36,6 +37,7 @@ class WindowInfo(NamedTuple):
     ends_shard: bool
     state: str | None  # the reader's, at its start. None if that cannot seek
     digest: list[Mark]
+    has_drawn: bool  # whether reading its shard has used the global generators so far
     may_differ: bool = False  # it is from a checkpoint, and the data may have been mended since
 
     @classmethod
@@ -60,8 +62,9 @@ class Window(NamedTuple):
     warnings: list[tuple[str, str]]  # each with its advice, for the worker to log
 
 
-def mark(items: Sequence[Any], spots: int = _SPOTS) -> Mark:
-    """A fingerprint of a few of them, the first and the last included."""
+def mark(items: Sequence[Any], spots: int = _SPOTS, *, every: bool = False) -> Mark:
+    """A fingerprint of a few of them, the first and the last included, or of all."""
+    spots = max(len(items), spots) if every else spots
     places = dict.fromkeys(spot * (len(items) - 1) // (spots - 1) for spot in range(spots if items else 0))
     trait = fingerprint("", [part for place in places for leaf in leaves(items[place]) for part in _thinned(leaf)])
     return [trait.value, *trait.numbers]
@@ -77,9 +80,11 @@ def are_alike(ours: Sequence[Mark], theirs: Sequence[Mark]) -> bool:
 
 
 def _thinned(leaf: Any) -> list[Any]:
-    if isinstance(leaf, np.ndarray) or (isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided):
-        elements = leaf.reshape(-1)
-        return [elements[:: len(elements) // _MOST_ELEMENTS + 1]]
+    if isinstance(leaf, torch.Tensor) and not is_plain(leaf):
+        return [leaf] if leaf.is_sparse else []
+    if isinstance(leaf, np.ndarray | torch.Tensor):
+        elements = (dense(leaf) if isinstance(leaf, torch.Tensor) else leaf).reshape(-1)
+        return [elements[:: len(elements) // _MOST_ELEMENTS | 1]]  # an odd stride, so as not to follow one column
     if hasattr(leaf, "__array_interface__") or not hasattr(leaf, "__dict__"):
         return [leaf]
     fields = [each for each in vars(leaf).values() if isinstance(each, np.ndarray | torch.Tensor | int | float | str)]
