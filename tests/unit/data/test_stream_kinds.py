@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import elf
 from elf._data.streams import wire
-from elf._data.streams.shard_names import checksum_of
+from elf._data.streams.shard_names import checksum_of, name_of
 
 
 def run(data, folder, **options):
@@ -269,6 +269,12 @@ def test_shards_may_move_to_another_folder_but_not_change_places(tmp_path):
 def test_shards_of_any_kind_are_compared(shard):
     assert checksum_of([*map(shard, (0, 1, 2))]) == checksum_of([*map(shard, (0, 1, 2))])
     assert checksum_of([*map(shard, (0, 1, 2))]) != checksum_of([*map(shard, (0, 2, 1))])
+
+
+def test_a_shard_is_named_in_full_but_for_a_urls_query():
+    url = "https://127.0.0.1/a/long/way/down/to/part-00017.parquet"
+    assert name_of(f"{url}?sig=secret", 3) == f"shard 3 ('{url}')"
+    assert name_of((f"{url}?sig=secret", 2), 3) == f"shard 3 (('{url}', 2))"
 
 
 # Hugging Face

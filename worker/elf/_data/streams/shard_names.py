@@ -10,15 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _SIGNED = re.compile(r"[?&][^=&]*(sig|token|key|expires|credential)[^=&]*=", re.IGNORECASE)
+_QUERY = re.compile(r"\?[^'\"\s]*=[^'\"\s]*")
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _MOST_ITEMS = 8  # a longer list holds records, which may be mended
 _DEPTH = 3
+_MOST_CHARS = 200
 
 
 def name_of(shard: Any, number: int) -> str:
     """Without a URL's query, which may be a secret."""
     if not isinstance(shard, str | os.PathLike):
-        return f"shard {number} ({reprlib.repr(shard)})"
+        shortener = reprlib.Repr()
+        shortener.maxstring = shortener.maxother = _MOST_CHARS
+        return f"shard {number} ({_QUERY.sub('', shortener.repr(shard))})"
     if "://" in (text := str(shard)) and "?" in text:
         return f"shard {number} ({text.partition('?')[0]!r})"
     return f"the shard {text!r}"
