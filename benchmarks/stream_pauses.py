@@ -65,7 +65,7 @@ def run(options: Options, report: Report) -> None:
 
 
 def _trial(path: str, kind: str, checkpoint: Path) -> dict[str, float]:
-    """One member is joined by another, which reads for a while, and is killed."""
+    """A member is joined by another, and is killed later. It is the victim since it still holds windows of all lanes."""
     with Arena() as arena:
         (folder := arena.folder / "run").mkdir()
         shutil.copy(checkpoint, folder)
@@ -73,23 +73,23 @@ def _trial(path: str, kind: str, checkpoint: Path) -> dict[str, float]:
         log = journal.Journal(seat)
         first, second = (arena.spawn(f"w{n}", _work, path, kind, folder, replace(seat, number=n)) for n in (0, 1))
 
-        def settle(workers: int, steps: int) -> list[journal.Entry]:
+        def settle(watched: int, workers: int, steps: int) -> list[journal.Entry]:
             start, deadline = len(log.read()), time.monotonic() + DEADLINE
-            while sum(each.workers == workers and not each.worker for each in log.read()[start:]) < steps:
+            while sum((each.worker, each.workers) == (watched, workers) for each in log.read()[start:]) < steps:
                 if time.monotonic() > deadline:
                     raise TrialFailed(f"no steps were made by {workers} workers")
                 time.sleep(0.05)
-            return [each for each in log.read()[max(start - 2, 0) :] if not each.worker]
+            return [each for each in log.read()[max(start - 2, 0) :] if each.worker == watched]
 
         first.send()
-        settle(1, 2)
-        for event, workers, steps, cause in (
-            ("nothing", 1, _CALM_STEPS, lambda: None),
-            ("join", 2, 5 * _CALM_STEPS, second.send),
-            ("kill", 1, _CALM_STEPS, lambda: second.signal(signal.SIGKILL)),
+        settle(0, 1, 2)
+        for event, watched, workers, steps, cause in (
+            ("nothing", 0, 1, _CALM_STEPS, lambda: None),
+            ("join", 0, 2, 5 * _CALM_STEPS, second.send),
+            ("kill", 1, 1, _CALM_STEPS, lambda: first.signal(signal.SIGKILL)),
         ):
             cause()
-            between = gaps(settle(workers, steps))
+            between = gaps(settle(watched, workers, steps))
             waits[event] = max(between) - statistics.median(between)
         return waits
 
