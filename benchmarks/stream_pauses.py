@@ -65,7 +65,7 @@ def run(options: Options, report: Report) -> None:
 
 
 def _trial(path: str, kind: str, checkpoint: Path) -> dict[str, float]:
-    """A member is joined by another, and is killed later. It is the victim since it still holds windows of all lanes."""
+    """A member is joined by another, and is killed later. As the survivor it would still hold every window."""
     with Arena() as arena:
         (folder := arena.folder / "run").mkdir()
         shutil.copy(checkpoint, folder)
