@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS := proto
 
-.PHONY: install demo test simulate chaos bench bench-install test-gpu faults-gpu test-deploy kubernetes lint proto check-proto
+.PHONY: install demo test test-long simulate chaos bench bench-install test-gpu faults-gpu test-deploy kubernetes lint proto check-proto
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-long: install
+	$(BIN)/pytest -n 2 -m long tests/simulation
 
 simulate: install
 	PYTHONPATH=tests $(BIN)/python -m simulation --runs 100000

@@ -21,7 +21,9 @@ def _simulated_world():
         yield
 
 
-@pytest.mark.parametrize("first", range(0, 2000, SEEDS_A_TEST))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(each, marks=pytest.mark.long) for each in range(SEEDS_A_TEST, 2000, SEEDS_A_TEST))]
+)
 def test_no_promise_is_broken(first):
     faults = Counter()
     for seed in range(first, first + SEEDS_A_TEST):
@@ -35,6 +37,7 @@ def test_no_promise_is_broken(first):
     assert faults.keys() == {*CHURN, *DAMAGE}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_found(bug, monkeypatch):
     BUGS[bug](monkeypatch)
