@@ -111,7 +111,7 @@ def test_a_loader_process_that_dies(cluster, paths):
 
 def shuffled_by_process(after, path):
     records = list(read_lines(path))
-    return records[:after] + random.Random(os.getpid()).sample(records[after:], len(records[after:]))
+    return records[:after] + random.Random(os.environ["ELF_NAME"]).sample(records[after:], len(records[after:]))
 
 
 def by_rank(path):
@@ -137,11 +137,29 @@ def test_one_that_differs_only_later_is_found_out_when_a_lane_changes_hands(clus
     assert isinstance(survivor.error(), elf.DataError) and "other samples than before" in str(survivor.error())
 
 
-def test_a_resume_is_refused_if_the_stream_differs_all_over(make_cluster, paths, tmp_path):
-    job = partial(train, data=stream_of(paths, partial(shuffled_by_process, 0)), checkpoint_dir=tmp_path / "run")
+def backwards_for_w1(after, path):
+    records = list(read_lines(path))
+    return records[:after] + records[after:][:: -1 if os.environ["ELF_NAME"] == "w1" else 1]
+
+
+def test_a_joiner_is_compared_in_more_than_its_first_window(cluster, paths):
+    stream = stream_of(paths, partial(backwards_for_w1, 1), window=1)
+    cluster.spawn(train, stream, script={("after", 0): await_go}).reached("after", 0)
+    assert isinstance(cluster.spawn(train, stream).error(), elf.Refused)
+
+
+@pytest.mark.parametrize(
+    ("window", "first_shard"),
+    [(8, 23), (5, 9), (2, 23), (8, 2)],
+    ids=["plainly", "but for the first window's last record", "in small windows", "after a short shard"],
+)
+def test_a_resume_is_refused_if_the_stream_differs_all_over(make_cluster, tmp_path, window, first_shard):
+    paths = write_shards(tmp_path / "data", (first_shard, 41, 30))
+    stream = stream_of(paths, partial(backwards_for_w1, 0), window=window)
+    job = partial(train, data=stream, checkpoint_dir=tmp_path / "run")
     make_cluster().spawn(job, schedule={"max_steps": 4}).result()
-    assert "pass check_data=False" in str(make_cluster().spawn(job).error())
-    forced = make_cluster().spawn(job, check_data=False)
+    assert "pass check_data=False" in str(make_cluster().spawn(job, name="w1").error())
+    forced = make_cluster().spawn(job, name="w1", check_data=False)
     assert forced.result() and "data that has changed" in forced.output
 
 

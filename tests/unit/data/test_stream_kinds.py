@@ -1,11 +1,13 @@
 """Each kind of stream, in one process that stops and resumes."""
 
 import dataclasses
+import io
 import itertools
 import json
 import os
 import pickle
 import random
+import tarfile
 import types
 from collections import Counter
 
@@ -16,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import elf
 from elf._data.streams import wire
+from elf._data.streams.packed import PackedSamples, packed
 from elf._data.streams.shard_names import checksum_of, name_of
 
 
@@ -343,6 +346,22 @@ def test_a_file_that_is_cut_between_epochs_is_named(load, tmp_path):
         run(data, tmp_path / "run", epochs=2)
 
 
+def test_tar_shards_are_read_and_one_that_is_cut_is_named(resumed, tmp_path):
+    import datasets
+
+    for shard in range(3):
+        with tarfile.open(tmp_path / f"{shard}.tar", "w") as archive:
+            for number in range(shard * 100, shard * 100 + 100):
+                member = tarfile.TarInfo(f"{number}.cls")
+                member.size = len(text := b"%d" % number)
+                archive.addfile(member, io.BytesIO(text))
+    data = datasets.load_dataset("webdataset", data_files=f"{tmp_path}/*.tar", split="train", streaming=True)
+    assert sorted(each["cls"] for each in flat(resumed(data, stop=2))) == list(range(300))
+    os.truncate(tmp_path / "1.tar", 50 * 1024 + 513)
+    with pytest.raises(elf.DataError, match=r"cannot read record \d+ of .*1.tar"):
+        run(data, tmp_path / "cut")
+
+
 def test_a_hugging_face_dataset_that_is_split_by_node_is_refused(load, tmp_path):
     from datasets.distributed import split_dataset_by_node
 
@@ -382,6 +401,24 @@ def test_samples_arrive_exactly_and_without_the_memory_that_they_are_views_of():
     for sent, got in zip(samples, wire.KnownClasses().loads(data), strict=True):
         assert type(got) is type(sent)
         torch.testing.assert_close(got, sent, rtol=0, atol=0)
+
+
+def test_packed_samples_are_the_same_in_any_slice_and_process():
+    rows = torch.randn(200, 6)
+    samples = [
+        {"a": row[: n % 7], "b": (row.long(), row[::2], row.bfloat16()), "c": row.view(2, 3), "d": row[0], "e": n}
+        for n, row in enumerate(rows)
+    ]
+    kept = packed(samples)
+    assert isinstance(kept, PackedSamples)
+    for each in (kept, pickle.loads(wire.dumps(kept))):
+        for start, stop in [(0, 200), (63, 65), (130, 131), (5, 5), (1, 129), (190, 300)]:
+            torch.testing.assert_close(each[start:stop], samples[start:stop], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("samples", [[lambda: 0] * 100, list(torch.arange(5000).unfold(0, 1024, 1))])
+def test_what_cannot_be_pickled_or_would_grow_is_not_packed(samples):
+    assert packed(samples) is samples
 
 
 def test_a_pickle_may_name_only_the_classes_of_the_receivers_own_samples():

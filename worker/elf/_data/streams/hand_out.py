@@ -13,7 +13,7 @@ _ADVICE = "that is slow, and makes the others wait: yield arrays, text, numbers,
 
 
 def hand_out(supply: Supply, pieces: Sequence[Piece], spans: Mapping[int, range]) -> list[Any]:
-    """`spans` are the ranks' places in the batch, in order. Returns this member's samples."""
+    """Returns this member's samples. `spans` are the ranks' places in order; fillers follow, from the first place."""
     peers, own, any_is_sent = supply.peers, [], False
     outgoing = defaultdict(list)
     for rank, piece in _divide(pieces, spans):
@@ -39,9 +39,11 @@ def hand_out(supply: Supply, pieces: Sequence[Piece], spans: Mapping[int, range]
 
 
 def _divide(pieces: Sequence[Piece], spans: Mapping[int, range]) -> Iterator[tuple[int, Piece]]:
-    following, rest = iter(pieces), None
+    following, rest, place = iter(pieces), None, 0
     for rank, span in spans.items():
-        wanted = len(span)
+        if span and span.start < place:  # a filler's
+            following, rest = iter(pieces), None
+        wanted, place = len(span), span.stop if span else place
         while wanted:
             piece, rest = rest or next(following), None
             if (stop := piece.start + wanted) < piece.stop:

@@ -2,6 +2,7 @@
 
 from elf._base.seeding import derive_seed
 from elf._data.shuffle import permutation
+from elf._data.streams.packed import packed
 from elf._data.streams.shard import OpenShard, Pulse, ReadError, Reading, Work, patiently
 from elf._data.streams.windows import Window, WindowId, WindowInfo, mark
 from elf_proto._errors import DataError
@@ -130,4 +131,5 @@ class LaneReader:
         state = state if shard.can_seek_here else None
         info = WindowInfo(wanted, count, len(samples), count < self._size, state, digest, shard.has_drawn)
         self._at = None if info.ends_shard else info.next_id
-        return Window(info, samples, [_ON_THREADS] if shard.draws_on_threads else [])
+        kept = packed(samples) if reading.spec.lanes > 1 else samples
+        return Window(info, kept, [_ON_THREADS] if shard.draws_on_threads else [])

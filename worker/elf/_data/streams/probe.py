@@ -18,6 +18,7 @@ from elf_proto._errors import DataError, UsageError
 
 # Few, since every worker reads them twice. Primes, so that a transform that carries a remainder over has one.
 _COUNTS = (7, 61, 509)
+_START = _COUNTS[0]  # records that are compared, in two halves
 _HALF = 4
 _RANKS = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
@@ -52,8 +53,8 @@ def _probe(reading: Reading, pulse: Pulse) -> Work[Probe]:
         if not are_alike(first.marks, second.marks):
             what = "records" if not are_alike(first.marks[:2], second.marks[:2]) else "samples"
             raise UsageError(
-                f"{reading.spec.name(shard, None)} was read twice, and has given other {what} the second time: the "
-                f"stream is not repeatable, or splits itself by rank. {REPEATABLE}"
+                f"the stream's start, from {reading.spec.name(shard, None)} on, was read twice, and has given other "
+                f"{what} the second time: the stream is not repeatable, or splits itself by rank. {REPEATABLE}"
             )
         return first
     return Probe([], [])
@@ -78,7 +79,8 @@ def first_samples(count: int, reading: Reading, pulse: Pulse) -> Work[list[Any]]
 def _look(reading: Reading, shard: int, count: int, pulse: Pulse) -> Work[tuple[Probe, int]]:
     opened = OpenShard(reading, 0, shard, pulse)
     records = yield from opened.read(count)
-    length, marks, samples = len(records), [mark(records[:_HALF]), mark(records[_HALF : 2 * _HALF])], []
+    start = (yield from _start(reading, shard, pulse)) if 0 < len(records) < _START else records
+    length, marks, samples = len(records), [mark(start[:_HALF]), mark(start[_HALF : 2 * _HALF])], []
     try:
         samples = opened.transform(records)
     except ReadError:
@@ -86,6 +88,16 @@ def _look(reading: Reading, shard: int, count: int, pulse: Pulse) -> Work[tuple[
     except DataError:
         pass  # it may need more records, and a bad one is its window's to report
     return Probe([*marks, mark(samples, 2 * _HALF)], samples), length
+
+
+def _start(reading: Reading, first_shard: int, pulse: Pulse) -> Work[list[Any]]:
+    """A small window or a short shard has too few records to tell a mended one from another order."""
+    records: list[Any] = []
+    for shard in range(first_shard, reading.spec.shards):
+        records += yield from OpenShard(reading, 0, shard, pulse).read(_START - len(records))
+        if len(records) == _START:
+            break
+    return records
 
 
 @contextmanager

@@ -125,6 +125,13 @@ class StreamSource:
     def begin_at(self, step: int, samples: int) -> None:
         self._cursor = Cursor(step, samples=samples, first_step=step)
 
+    @property
+    def start(self) -> int:
+        return self._plan.skips.start
+
+    def start_at(self, step: int) -> None:
+        self._plan.skips.start = step
+
     def state_dict(self) -> dict[str, Any]:
         stream = {"position": self._position.plain(), "lengths": self._supply.lengths.copy()}
         return self._cursor._asdict() | {"stream": stream}

@@ -8,6 +8,7 @@ import torch
 
 from elf._base.tensors import dense, is_plain
 from elf._data.fingerprints import fingerprint, leaves
+from elf._data.streams.packed import PackedSamples
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import trait_difference
 
@@ -58,7 +59,7 @@ class WindowInfo(NamedTuple):
 
 class Window(NamedTuple):
     info: WindowInfo
-    samples: list[Any]
+    samples: PackedSamples | list[Any]
     warnings: list[tuple[str, str]]  # each with its advice, for the worker to log
 
 

@@ -5,7 +5,7 @@ import copy
 import copyreg
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
@@ -17,9 +17,9 @@ from elf._base.tensors import as_bytes, dense, dtype_name, is_plain
 _LEARNED_FROM = 8  # samples at a time
 
 
-def dump(value: Any, file: IO[bytes]) -> None:
+def dump(value: Any, file: IO[bytes], reduce: Callable[[torch.Tensor], Any] | None = None) -> None:
     pickler = pickle.Pickler(file, protocol=5)
-    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce or reduce_tensor}
     pickler.dump(value)
 
 
@@ -36,7 +36,7 @@ def copied(samples: list[Any]) -> list[Any]:
     return samples
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
+def reduce_tensor(tensor: torch.Tensor) -> Any:
     """Torch's own way is slow, and takes along all of the memory that a tensor is a view of."""
     if not is_plain(tensor) or tensor.requires_grad:
         return tensor.__reduce_ex__(5)
@@ -56,7 +56,7 @@ class KnownClasses:
         arrays = [np.zeros(1), np.zeros(4)[::2], np.array([None]), np.int64(0), torch.zeros(1), torch.Size()]
         self._known = _names_in([*arrays, collections.OrderedDict(), 1j, range(0)])
 
-    def learn(self, samples: Sequence[Any]) -> None:
+    def learn(self, samples: Any) -> None:
         with suppress(Exception):  # what cannot be pickled is not sent either
             found = _names_in(samples[:_LEARNED_FROM])
             self._known |= {name: each for name, each in found.items() if isinstance(each, type)}
