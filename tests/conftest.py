@@ -5,6 +5,10 @@ import pytest
 
 from support.devices import DEVICES
 
+# The frameworks and trackers would report to their makers.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="offline", MLFLOW_ALLOW_FILE_STORE="true")
+
 
 @pytest.fixture(autouse=True)
 def _clean_environment(monkeypatch):

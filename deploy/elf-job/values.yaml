@@ -12,6 +12,8 @@ envFrom: []
 pods: 2
 # Each Pod runs one worker a GPU. With 0, it runs one on the CPU.
 gpusPerPod: 1
+# For a model that FSDP shards: how many of a Pod's workers make a replica. With no GPUs, each Pod runs one replica.
+replicaSize: null
 # How many workers the first step waits for. By default, those of one Pod.
 initialWorkers: null
 # Each Pod's CPUs and memory. Shared memory counts as memory.
@@ -32,7 +34,7 @@ volumeMounts: []
 
 # Seconds from SIGTERM to SIGKILL. It must cover the Trainer's leave_timeout, 25 by default, and then a checkpoint.
 gracePeriod: 60
-# How often a crashed worker is restarted inside its Pod, before the Pod fails.
+# How often a crashed worker or replica is restarted inside its Pod, before the Pod fails.
 maxRestarts: 3
 # How many failed Pods are replaced, over the Job's life. Those that left or were evicted do not count.
 backoffLimit: 10

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-NAME = re.compile(r"step-(\d+)-(\w+)-\w+\.pt")
+NAME = re.compile(r"step-(\d+)-(\w+)-\w+\.(?:pt|dcp)")
+SHARDED = ".dcp"  # a folder that the processes of a replica have written, each its own shards
 # Begins the last part of the name if a `break` has ended a phase there, so that it sorts after any other of its step.
 BREAK_MARK = "x"
 
 
 class Checkpoint(NamedTuple):
-    """One file. It can stand for its path."""
+    """One file or folder. It can stand for its path."""
 
     step: int
     run_id: str

@@ -7,6 +7,15 @@ from elf_proto import elf_pb2 as pb
 
 _SHOWN = 3
 _TOLERANCE = 1e-4  # as a share of a trait's largest number
+_CONFIG = "config."
+
+
+def describe_config(config: Mapping[str, str]) -> dict[str, str]:
+    return {_CONFIG + name: value for name, value in config.items()}
+
+
+def config_in(description: Mapping[str, str]) -> dict[str, str]:
+    return {name.removeprefix(_CONFIG): value for name, value in description.items() if name.startswith(_CONFIG)}
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str], whose: str) -> str | None:

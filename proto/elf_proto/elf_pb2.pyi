@@ -94,6 +94,7 @@ class Hello(google.protobuf.message.Message):
     PHASE_FIELD_NUMBER: builtins.int
     GOES_FURTHER_FIELD_NUMBER: builtins.int
     BETWEEN_PHASES_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     job: builtins.str
     worker: builtins.str
     """The identity of this join. A worker that joins again takes a new one."""
@@ -124,6 +125,10 @@ class Hello(google.protobuf.message.Message):
     def traits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trait]:
         """What must be equal on all live members, though a resume may change it. Only names that both sides give count."""
 
+    @property
+    def replica(self) -> global___Replica:
+        """Unset for a worker that takes part by itself."""
+
     def __init__(
         self,
         *,
@@ -141,12 +146,42 @@ class Hello(google.protobuf.message.Message):
         phase: builtins.int | None = ...,
         goes_further: builtins.bool = ...,
         between_phases: builtins.bool = ...,
+        replica: global___Replica | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_phase", b"_phase", "phase", b"phase"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_phase", b"_phase", "between_phases", b"between_phases", "can_resume", b"can_resume", "description", b"description", "goes_further", b"goes_further", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "phase", b"phase", "total_steps", b"total_steps", "traits", b"traits", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_phase", b"_phase", "phase", b"phase", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_phase", b"_phase", "between_phases", b"between_phases", "can_resume", b"can_resume", "description", b"description", "goes_further", b"goes_further", "held_step", b"held_step", "host", b"host", "incarnation", b"incarnation", "initial_workers", b"initial_workers", "job", b"job", "name", b"name", "phase", b"phase", "replica", b"replica", "total_steps", b"total_steps", "traits", b"traits", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_phase", b"_phase"]) -> typing.Literal["phase"] | None: ...
 
 global___Hello = Hello
+
+@typing.final
+class Replica(google.protobuf.message.Message):
+    """Several workers that shard one model. They join, leave and fail together, and have consecutive ranks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The identity of this join, which all of them share."""
+    name: builtins.str
+    """For people."""
+    rank: builtins.int
+    """This worker's place in it."""
+    size: builtins.int
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        rank: builtins.int = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "name", b"name", "rank", b"rank", "size", b"size"]) -> None: ...
+
+global___Replica = Replica
 
 @typing.final
 class Trait(google.protobuf.message.Message):
@@ -337,6 +372,8 @@ class Failure(google.protobuf.message.Message):
         """It was to resume the job, and found nothing to resume from."""
         HARDWARE: Failure._Cause.ValueType  # 6
         """Its GPU reported a fatal error."""
+        REPLICA: Failure._Cause.ValueType  # 7
+        """Its replica has lost another process."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
     PEER: Failure.Cause.ValueType  # 0
@@ -353,6 +390,8 @@ class Failure(google.protobuf.message.Message):
     """It was to resume the job, and found nothing to resume from."""
     HARDWARE: Failure.Cause.ValueType  # 6
     """Its GPU reported a fatal error."""
+    REPLICA: Failure.Cause.ValueType  # 7
+    """Its replica has lost another process."""
 
     CAUSE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -504,6 +543,7 @@ class Orders(google.protobuf.message.Message):
     RELAYS_KEYS_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
+    KNOWS_REPLICA_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Tells this job from an earlier one of the same name."""
     lease_seconds: builtins.float
@@ -519,6 +559,8 @@ class Orders(google.protobuf.message.Message):
     """Whether this stream takes Report.puts and Report.queries. That of an earlier release does not."""
     phase: builtins.int
     """For a worker that waits: the phase in which the members train. One that is behind passes over its own."""
+    knows_replica: builtins.bool
+    """Whether Hello.replica was heard. The controller of an earlier release passes over it."""
     @property
     def verdict(self) -> global___Verdict:
         """The last verdict, for those who are in its generation."""
@@ -553,9 +595,10 @@ class Orders(google.protobuf.message.Message):
         relays_keys: builtins.bool = ...,
         answers: collections.abc.Iterable[global___KeyAnswer] | None = ...,
         phase: builtins.int = ...,
+        knows_replica: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["dismissal", b"dismissal", "go", b"go", "proposal", b"proposal", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "answers", b"answers", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "lease_seconds", b"lease_seconds", "leave", b"leave", "phase", b"phase", "proposal", b"proposal", "relays_keys", b"relays_keys", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "answers", b"answers", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "knows_replica", b"knows_replica", "lease_seconds", b"lease_seconds", "leave", b"leave", "phase", b"phase", "proposal", b"proposal", "relays_keys", b"relays_keys", "verdict", b"verdict"]) -> None: ...
 
 global___Orders = Orders
 
@@ -603,17 +646,17 @@ class Verdict(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         RECOVER: Verdict._Kind.ValueType  # 0
         START: Verdict._Kind.ValueType  # 1
-        """Rank 0 starts the job, from a checkpoint if it has one."""
+        """The holders, rank 0 or its replica, start the job, from a checkpoint if they have one."""
         RESUME: Verdict._Kind.ValueType  # 2
-        """Rank 0 carries on a job that has lost its holders, and must not use fresh weights."""
+        """They carry on a job that has lost its state, and must not use fresh weights."""
         FINISH: Verdict._Kind.ValueType  # 3
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     RECOVER: Verdict.Kind.ValueType  # 0
     START: Verdict.Kind.ValueType  # 1
-    """Rank 0 starts the job, from a checkpoint if it has one."""
+    """The holders, rank 0 or its replica, start the job, from a checkpoint if they have one."""
     RESUME: Verdict.Kind.ValueType  # 2
-    """Rank 0 carries on a job that has lost its holders, and must not use fresh weights."""
+    """They carry on a job that has lost its state, and must not use fresh weights."""
     FINISH: Verdict.Kind.ValueType  # 3
 
     KIND_FIELD_NUMBER: builtins.int
@@ -887,6 +930,22 @@ global___ListJobsResponse = ListJobsResponse
 class JobInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ConfigEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -902,6 +961,7 @@ class JobInfo(google.protobuf.message.Message):
     CHECKPOINT_AGE_SECONDS_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     PHASE_END_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """waiting, running, recovering, interrupted, finished or failed."""
@@ -923,6 +983,10 @@ class JobInfo(google.protobuf.message.Message):
     phase_end: builtins.int
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]: ...
+    @property
+    def config(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The Trainer's `config`, each value as JSON. Empty while the next worker may still describe the job anew."""
+
     def __init__(
         self,
         *,
@@ -941,9 +1005,10 @@ class JobInfo(google.protobuf.message.Message):
         checkpoint_age_seconds: builtins.float | None = ...,
         phase: builtins.int | None = ...,
         phase_end: builtins.int = ...,
+        config: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "_phase", b"_phase", "checkpoint_age_seconds", b"checkpoint_age_seconds", "loss", b"loss", "phase", b"phase"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "_phase", b"_phase", "checkpoint_age_seconds", b"checkpoint_age_seconds", "first_shard", b"first_shard", "generation", b"generation", "loss", b"loss", "members", b"members", "name", b"name", "phase", b"phase", "phase_end", b"phase_end", "reason", b"reason", "samples_per_second", b"samples_per_second", "shard", b"shard", "state", b"state", "step", b"step", "total_steps", b"total_steps", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "_phase", b"_phase", "checkpoint_age_seconds", b"checkpoint_age_seconds", "config", b"config", "first_shard", b"first_shard", "generation", b"generation", "loss", b"loss", "members", b"members", "name", b"name", "phase", b"phase", "phase_end", b"phase_end", "reason", b"reason", "samples_per_second", b"samples_per_second", "shard", b"shard", "state", b"state", "step", b"step", "total_steps", b"total_steps", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds"]) -> typing.Literal["checkpoint_age_seconds"] | None: ...
     @typing.overload
@@ -963,6 +1028,7 @@ class WorkerInfo(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     TELEMETRY_FIELD_NUMBER: builtins.int
     SLOWEST_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     name: builtins.str
     host: builtins.str
     rank: builtins.int
@@ -971,6 +1037,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """joining, training, leaving, silent, leader or finished."""
     slowest: builtins.bool
     """Whether this is the member that computes longest, so that the others wait for it."""
+    replica: builtins.str
+    """The name of its replica, if it is one of several processes in that."""
     @property
     def telemetry(self) -> global___Telemetry: ...
     def __init__(
@@ -982,9 +1050,10 @@ class WorkerInfo(google.protobuf.message.Message):
         state: builtins.str = ...,
         telemetry: global___Telemetry | None = ...,
         slowest: builtins.bool = ...,
+        replica: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank", "telemetry", b"telemetry"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "host", b"host", "name", b"name", "rank", b"rank", "slowest", b"slowest", "state", b"state", "telemetry", b"telemetry"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "host", b"host", "name", b"name", "rank", b"rank", "replica", b"replica", "slowest", b"slowest", "state", b"state", "telemetry", b"telemetry"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___WorkerInfo = WorkerInfo
@@ -1002,6 +1071,7 @@ class Event(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Grows over all jobs."""
     time: builtins.float
@@ -1017,6 +1087,8 @@ class Event(google.protobuf.message.Message):
     reason: builtins.str
     generation: builtins.int
     step: builtins.int
+    replica: builtins.str
+    """As in WorkerInfo."""
     def __init__(
         self,
         *,
@@ -1029,8 +1101,9 @@ class Event(google.protobuf.message.Message):
         reason: builtins.str = ...,
         generation: builtins.int = ...,
         step: builtins.int = ...,
+        replica: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "generation", b"generation", "id", b"id", "job", b"job", "kind", b"kind", "reason", b"reason", "step", b"step", "time", b"time", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "generation", b"generation", "id", b"id", "job", b"job", "kind", b"kind", "reason", b"reason", "replica", b"replica", "step", b"step", "time", b"time", "worker", b"worker"]) -> None: ...
 
 global___Event = Event
 

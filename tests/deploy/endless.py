@@ -3,6 +3,7 @@
 endless.py STOP_FILE CHECKPOINT_DIR [STEP_TO_CRASH_AT]
 """
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -18,14 +19,19 @@ from support.regression import SAMPLES, assert_close, batches, build, dataset
 PLAN = {"batch_size": 8, "max_steps": 100_000}
 
 
-def learner():
+def learner(*, is_sharded=False):
     model = build()[0]
+    if is_sharded:
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group()
+        fully_shard(model)
     # So slow that it never converges, which would hide a step that was lost or done twice.
     return model, torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
 
 
 def train(stop, checkpoints, crash_at=-1):
-    model, optimizer = learner()
+    model, optimizer = learner(is_sharded="MASTER_ADDR" in os.environ)
     with elf.Trainer(model, optimizer, checkpoint_dir=checkpoints, progress=False) as trainer:
         for step in trainer.steps(dataset(), **PLAN):
             for x, y in step:

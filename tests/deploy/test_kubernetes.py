@@ -154,6 +154,22 @@ def test_a_job_is_scaled_and_loses_pods_and_ends_with_the_weights_of_one_process
     assert sorted(namespace.exit_codes("train")) == [0, 143, 143, 143, 143]
 
 
+def test_each_pod_is_a_replica(namespace, monkeypatch):
+    namespace.start_controller(lease=60)
+    monkeypatch.setenv("ELF_TOKEN", namespace.kubelet.secret("elf-token")["token"])
+    values = {"script": endless.__file__, "args": ["stop", "/checkpoints"], "checkpointClaim": "shared"}
+    namespace.helm("train", "elf-job", pods=2, gpusPerPod=2, replicaSize=2, **values)
+    await_members(namespace, 4)
+    assert len({worker.replica for worker in job_info(namespace.address, "train").workers}) == 2
+    scale(namespace, 1)
+    await_members(namespace, 2)
+    assert causes(namespace, "failure", "interruption", "resume") == []
+    step = job_info(namespace.address, "train").step
+    (namespace.folder / "stop").touch()
+    assert namespace.ending("train")[0] == "Complete"
+    endless.assert_as_in_one_process(namespace.folder / "shared/train", step)
+
+
 def test_over_tls_a_job_that_elf_has_stopped_fails_for_good(namespace, monkeypatch):
     cert, key = self_signed(namespace.folder, f"IP:{namespace.kubelet.service_address}")
     files = [f"--from-file={source}" for source in (cert, key, f"ca.crt={cert}")]
@@ -317,6 +333,7 @@ def test_network_policies_admit_only_whom_they_should(namespace):
         ("elf-controller", "podSpec.containers[0].name=x", "podSpec.containers"),
         ("elf-job", "script=", "set script"),
         ("elf-job", "replicas=4", "replicas"),
+        ("elf-job", "replicaSize=2", "a multiple of replicaSize"),
         ("elf-job", "rdma=true", "rdma"),
         ("elf-job", "rdma.devices.ib=1", "rdma"),
         ("elf-job", "gracePeriod=25", "gracePeriod"),

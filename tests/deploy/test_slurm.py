@@ -11,6 +11,7 @@ from pathlib import Path
 import endless
 import pytest
 
+import elf
 from support.harness import wait_until
 from support.operating import HOSTILE, SECONDS, is_alive, job_info
 
@@ -82,6 +83,7 @@ class Allocation:
         print(self.output)
 
 
+@pytest.mark.long
 def test_a_job_outlives_a_node_and_the_time_limit(tmp_path, monkeypatch):
     args, settings = (endless.__file__, "stop", "checkpoints"), tmp_path / "elf-77.env"
     two_nodes = {"SLURM_JOB_NUM_NODES": "2", "ELF_CONTROLLER_HOST": "127.0.0.1"}
@@ -109,6 +111,19 @@ def test_a_job_outlives_a_node_and_the_time_limit(tmp_path, monkeypatch):
     with Allocation(tmp_path, *args, SLURM_RESTART_COUNT="1") as second:
         assert (second.wait(), second.requeued) == (0, False)
     endless.assert_as_in_one_process(tmp_path / "checkpoints", step + 1)
+
+
+@pytest.mark.long
+def test_a_replica_saves_its_shards_at_the_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("ELF_TOKEN", "0123456789abcdef" * 4)
+    with Allocation(tmp_path, "--replica-size=2", endless.__file__, "stop", "checkpoints") as allocation:
+        allocation.expect("source ")
+        address = re.search(r"ELF_CONTROLLER=(\S+)", (tmp_path / "elf-77.env").read_text())[1]
+        wait_until(lambda: job_info(address, "77").step > 2)
+        allocation.warn_of_the_time_limit()
+        assert (allocation.wait(), allocation.requeued) == (0, True)
+    assert elf.checkpoints(tmp_path / "checkpoints")[-1].path.suffix == ".dcp"
+    endless.assert_as_in_one_process(tmp_path / "checkpoints", 3)
 
 
 def test_a_script_that_crashes_is_not_requeued(tmp_path):

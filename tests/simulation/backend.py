@@ -46,7 +46,8 @@ class Backend:
     def __init__(self, store, rank, size, _host, _settings):
         process = self._process = current_process()
         self.process_group, self._rank, self._size, self._world = self, rank, size, process.world
-        self._shared = process.run.communicators[store._rendezvous.incarnation, store._rendezvous.generation]
+        rendezvous = getattr(store, "underlying_store", store)._rendezvous
+        self._shared = process.run.communicators[rendezvous.incarnation, rendezvous.generation, process.shard]
         self._counts, self._open = Counter(), []
         self._aborted = False
         if process.bad_build_until > self._world.now:

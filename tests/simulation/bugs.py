@@ -1,13 +1,15 @@
 """Bugs to plant, to show that the simulator finds them. Each takes pytest's `monkeypatch`."""
 
 from elf._client.membership import Membership
+from elf._client.replica import ReplicaSession
 from elf._client.session import Session
 from elf._comm.group import Group
 from elf._protocol.member import Member
 from elf._state.manager import StateManager
 from elf._state.training_state import TrainingState
+from elf._sync.sharded import ShardedReducer
 from elf._train.ending import Ending
-from elf_controller._core import recovery
+from elf_controller._core import recovery, wait_list
 from elf_controller._core.job import Job
 from elf_controller._core.leases import Leases
 from elf_controller._core.proposals import Proposals
@@ -25,6 +27,10 @@ def bug(plant):
 def needs(*kinds):
     """Spares the search for a rare bug the runs that have none of those kinds of fault or of weather, or no phases."""
     return lambda plant: setattr(plant, "needs", set(kinds)) or plant
+
+
+def of_replicas(size):
+    return lambda plant: setattr(plant, "replica_size", size) or plant
 
 
 def _wrap(patch, owner, name):
@@ -103,17 +109,17 @@ def a_go_is_not_stored(patch):
 @needs("restart")
 def a_proposals_number_is_not_stored(patch):
     @_wrap(patch, Proposals, "propose")
-    def _(original, proposals, staying):
+    def _(original, proposals, *arguments):
         store = proposals._outbox._dirty
-        original(proposals, staying)
+        original(proposals, *arguments)
         proposals._outbox._dirty = store
 
 
 @bug
 def go_comes_before_the_builds(patch):
     @_wrap(patch, Proposals, "propose")
-    def _(original, proposals, staying):
-        original(proposals, staying)
+    def _(original, proposals, *arguments):
+        original(proposals, *arguments)
         proposals._building = set()
 
 
@@ -286,3 +292,30 @@ def a_job_finishes_before_its_checkpoint(patch):
 @bug
 def a_leavers_loop_ends_quietly(patch):
     patch.setattr("elf._base.signals.LeaveHandler.ends_quietly", True)
+
+
+# In replicas
+
+
+@bug
+@of_replicas(2)
+def siblings_do_not_meet_before_a_pass(patch):
+    patch.setattr(ReplicaSession, "meet_siblings", lambda *_: None)
+
+
+@bug
+@of_replicas(2)
+def a_process_waits_for_its_dead_sibling(patch):
+    patch.setattr(ReplicaSession, "_set_exit_time", lambda _: None)
+
+
+@bug
+@of_replicas(2)
+def half_a_replica_is_let_in(patch):
+    patch.setattr(wait_list, "in_whole_replicas", lambda hellos: [hello.worker for hello in hellos])
+
+
+@bug
+@of_replicas(3)  # two divide every batch evenly
+def a_filler_has_a_gradient(patch):
+    patch.setattr(ShardedReducer, "pass_over", ShardedReducer.backward)

@@ -80,7 +80,9 @@ class ObservedMember(Member):
 
     def on_bootstrapped(self, position):
         self._say("sets the job up at step", position.step)
-        self._process.state = State(position)
+        self._process.starts += 1
+        self._process.state = self._process.replica.starts.setdefault(self._process.starts, State(position))
+        require(self._process.state.position == position, "siblings set the job up at different steps")
         super().on_bootstrapped(position)
 
     def switch(self):
@@ -90,7 +92,7 @@ class ObservedMember(Member):
         return switched
 
     def catch_up(self, ballots, position):
-        require(self.holder or self.assignment.rank, "rank 0 does not have the state")
+        require(self.holder or self.assignment.rank >= self._process.replica.size, "rank 0 does not have the state")
         if not self.holder:
             self._process.state = None  # whatever it had is overwritten
         super().catch_up(ballots, position)

@@ -6,12 +6,17 @@ import signal
 
 from simulation.threads import Thread, sleep
 
+GRACE = 30
+
 
 class Process:
-    def __init__(self, run, name):
+    def __init__(self, run, name, replica):
+        self.replica, self.shard = replica, len(replica.processes)
+        replica.processes.append(self)
+        self.starts, self.exit_at = 0, math.inf
         self.run, self.world, self.name = run, run.world, name
         self.total_steps = run.total_steps
-        self.alive = True
+        self.alive, self.has_succeeded = True, False
         self.descriptors = []
         self.readers = []  # the threads that wait for any of them
         self.member = self.stream = None  # the newest
@@ -40,6 +45,7 @@ class Process:
         try:
             sleep(self.world.delay())
             self.run.program(self)
+            self.has_succeeded = True
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             self.world.say(self.name, "raises", repr(error))
             self.run.referee.raised(self, error)
@@ -52,6 +58,16 @@ class Process:
             self.run.processes.remove(self)
             for descriptor in self.descriptors:
                 descriptor.close()
+            self.replica.on_exit()
+            if self.replica.size > 1 and not self.has_succeeded:
+                self.world.after(GRACE, self._kill_siblings)
+
+    def _kill_siblings(self):
+        """As a launcher does."""
+        for sibling in self.replica.processes:
+            if sibling.alive:
+                self.run.referee.outlived_its_replica(sibling)
+                sibling.exit()
 
     def set_handler(self, number, handler):
         previous, self._handlers[number] = self._handlers.get(number), handler

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import elf
-from simulation.threads import sleep
+from simulation.fsdp import Sharding
+from simulation.threads import current_process, sleep
 from simulation.world import require
 
 STEP_TIMEOUT = 6
@@ -27,7 +28,7 @@ class Mishap(Exception):
 def _options(process):
     options = {"controller": "controller:1", "job": "job", "name": process.name, "host": process.name}
     timeouts = {"step_timeout": STEP_TIMEOUT, "connect_timeout": 100}
-    return options | timeouts | {"initial_workers": process.run.initial_workers}
+    return options | timeouts | {"initial_workers": process.run.initial_workers * process.replica.size}
 
 
 def _compute(process, faults, rank):
@@ -45,14 +46,19 @@ def _compute(process, faults, rank):
 # Trainer
 
 
-def _build():
+def _build(shards):
     model = nn.Module()
-    model.weight = nn.Parameter(torch.ones(WIDTH, dtype=torch.float64))
+    model.weight = nn.Parameter(torch.ones(WIDTH // shards, dtype=torch.float64))
+    model.sharding = Sharding(model.weight) if shards > 1 else None
     return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, foreach=False)
 
 
 def _loss(model, x):
-    return (x @ model.weight).square().mean()
+    return (x @ _whole_weight(model, "a forward pass")).square().mean()
+
+
+def _whole_weight(model, purpose):
+    return model.sharding.unshard(purpose) if model.sharding else model.weight
 
 
 def _between_phases(weight, settings):
@@ -76,15 +82,16 @@ def _plain_state(phases, phase):
 
 
 def require_plain(weight, phases, phase, what):
-    error = (weight.detach() - _plain_state(tuple(phases), phase)[0]).abs().max()
+    expected = _plain_state(tuple(phases), phase)[0].split(len(weight))[current_process().shard]
+    error = (weight.detach() - expected).abs().max()
     require(error < 1e-9, f"{what} are not those of one process at step {len(phases)}")
 
 
 def with_trainer(process):
     run, faults = process.run, elf.testing.FaultPlan()
-    model, optimizer = _build()
+    model, optimizer = _build(run.replica_size)
     notes = elf.State(phases=())  # of each step so far, since a `break` can end one anywhere
-    leave_timeout = LEAVE_TIMEOUT * (2 if run.gathers else 1)  # a step then has twice the exchanges
+    leave_timeout = LEAVE_TIMEOUT * (2 if run.gathers or model.sharding else 1)  # a step has twice the exchanges
     options = _options(process) | {"faults": faults, "leave_timeout": leave_timeout, "progress": False}
     if run.checkpoints:
         options |= {"checkpoint_dir": "/", "checkpoint_every": 3}  # any folder that exists: its files are made up
@@ -95,6 +102,7 @@ def with_trainer(process):
                 _between_phases(model.weight, optimizer.param_groups[0])
                 sleep(run.step_time * process.world.dice.choice([0, 1, 5]))
             schedule = {"batch_size": BATCH_SIZE, "shuffle": False, "final": ending is None}
+            schedule["micro_batch_size"] = run.micro_batch_size
             schedule["max_steps"] = length if ending in (None, "limit") else None
             for step in trainer.steps(torch.utils.data.TensorDataset(DATA), **schedule):
                 if ending == "break first" and notes.phases.count(phase) >= length:
@@ -104,8 +112,8 @@ def with_trainer(process):
                 require(step.phase == phase and len(notes.phases) == step.index + 1, "a step is in the wrong place")
                 require_plain(model.weight, notes.phases, phase, "the weights")
                 if step.index + 1 in run.evaluations:
-                    _evaluate(trainer)
-                breaks = ending == "break" or (ending == "leader breaks" and trainer.is_leader)
+                    _evaluate(trainer, model)
+                breaks = ending == "break" or (ending == "leader breaks" and trainer.rank < run.replica_size)
                 if process.mishap == "break" or (breaks and notes.phases.count(phase) >= length):
                     process.mishap = None if ending else process.mishap
                     break
@@ -114,21 +122,23 @@ def with_trainer(process):
 
 def _train(process, trainer, step, model, optimizer, faults):
     if step.index in process.run.first_evaluations:
-        _evaluate(trainer)
+        _evaluate(trainer, model)
     for (x,) in step:
         step.backward(_loss(model, step.all_gather(x) if process.run.gathers else x))
         step.add(samples=len(x))
         _compute(process, faults, trainer.rank)
+    _whole_weight(model, f"clipping in step {step.index}")
     optimizer.step()
     require(step.totals["samples"] == len(step.indices), "a step's totals are wrong")
 
 
-def _evaluate(trainer):
-    totals = trainer.evaluate(range(5), _score, micro_batch_size=2)
+def _evaluate(trainer, model):
+    totals = trainer.evaluate(range(5), functools.partial(_score, model), micro_batch_size=2)
     require(totals == {"seen": [0, 1, 2, 3, 4]}, "an evaluation's result is wrong")
 
 
-def _score(indices):
+def _score(model, indices):
+    _whole_weight(model, "an evaluation")
     sleep(0.02)
     return {"seen": indices.tolist()}
 

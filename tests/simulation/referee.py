@@ -7,6 +7,8 @@
 3. Joining and leaving stop no one: no holder waits for a build at a switch, and churn alone causes no recovery,
    unless a phase ends between a go and its switch.
 4. The controller is not in the step: a job trains to its end while the controller is down.
+
+Of replicas: every generation has whole ones, in order, and no process outlives its siblings for long.
 """
 
 import traceback
@@ -89,20 +91,15 @@ class Referee:
             require(seat.generation in self._stored_numbers, "a generation is announced before it is stored")
 
     def _check_no_holder_lives(self):
-        now = self._run.world.now
         for process in self._run.processes:
-            in_touch = now > process.troubled_until + 3 and process.member and not process.member.outcome
-            newest = (
-                in_touch
-                and self._firm
-                and process.member.holder
-                and process.state
-                and process.state.extends(self._firm)
-            )
-            require(
-                not (process.identity in self._members and newest),
-                f"the job is given up although {process.name} has its state",
-            )
+            is_whole = all(map(self._is_live_holder, process.replica.processes))
+            require(not is_whole, f"the job is given up although {process.name} has its state")
+
+    def _is_live_holder(self, process):
+        member, state = process.member, process.state
+        in_touch = process.alive and self._run.world.now > process.troubled_until + 3 and member and not member.outcome
+        has_newest = self._firm and state and state.extends(self._firm)
+        return in_touch and has_newest and member.holder and process.identity in self._members
 
     # Workers
 
@@ -123,6 +120,16 @@ class Referee:
         owner = self._ranks.setdefault((member.incarnation, assignment.generation, assignment.rank), member)
         size = self._ranks.setdefault((member.incarnation, assignment.generation), assignment.size)
         require(owner is member and size == assignment.size, "a generation's number is used twice")
+        process = member._process
+        place, shard = divmod(assignment.rank, process.replica.size)
+        replica = self._ranks.setdefault((member.incarnation, assignment.generation, "replica", place), process.replica)
+        is_whole = not (size % replica.size or assignment.holders % replica.size)
+        require(is_whole and replica is process.replica and shard == process.shard, "a generation splits a replica")
+
+    def outlived_its_replica(self, process):
+        """Before it has joined, and once its part in the job is over, that is the launcher's business."""
+        is_in_job = process.member and process.member.outcome not in (Outcome.FINISHED, Outcome.RELEASED)
+        require(not is_in_job or process.frozen_until > self._run.world.now - 20, f"{process.name} never exits")
 
     def obeyed_verdict(self, process):
         verdict = process.member.verdict
@@ -194,6 +201,8 @@ class Referee:
             require(any(file.step >= step for file in self._run.files), "the job ends with no final checkpoint")
 
     def raised(self, process, error):
+        is_stormy, siblings = self._run.faults.weather == "storm", process.replica.processes
+        is_broken = len(siblings) > 1 and (is_stormy or not all(each.alive for each in siblings))
         excuses = {
             SystemExit: True,
             KeyboardInterrupt: self._befell("interrupt"),
@@ -201,7 +210,9 @@ class Referee:
             # `dismissed` has judged the controller's refusals.
             elf.Refused: "differs from the other members" not in str(error) or self._befell("raise_total"),
             elf.JobFailed: True,  # `is_over` will judge it
-            elf.Evicted: self._befell("end_early") or (self._run.phases and self._run.faults.weather == "storm"),
+            elf.Evicted: self._befell("end_early") or is_broken or (self._run.phases and is_stormy),
+            RuntimeError: is_broken and "closed by peer" in str(error),
+            elf.UsageError: self._befell("end_early") and "`break` on all" in str(error),
             elf.CheckpointError: self._befell("lose_file") and "one job a folder" in str(error),  # see `ended_quietly`
             elf.ElfError: process.gpu_failed,
         }
@@ -218,7 +229,7 @@ class Referee:
             excuses = {
                 "crashes without": self._befell("crash", "crash_all", "exception", *_SLOW),
                 "in its own code": self._befell("stall"),
-                "kept failing": self._befell("flaky"),
+                "kept failing": self._befell("flaky") or (self._run.replica_size > 1 and self._befell("unreachable")),
                 "there is no checkpoint": True,  # rank 0 looked, and found none
                 "none has a checkpoint": not self._run.checkpoints,
             }

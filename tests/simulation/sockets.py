@@ -1,6 +1,6 @@
 """What the control channel uses of `socket` and `select`: TCP between simulated processes, each a host of its own."""
 
-from select import POLLIN, POLLOUT  # noqa: F401
+from select import POLLIN, POLLOUT, POLLRDHUP  # noqa: F401
 from socket import (  # noqa: F401
     AF_INET,
     IPPROTO_TCP,
@@ -85,7 +85,7 @@ class Connection(_Socket):
 
     def recv(self, size):
         self._await(self.readable)
-        if self.process.mishap == "ballot" and self.process.member.undecided:
+        if self.process.mishap == "ballot" and self.process.member and self.process.member.undecided:
             self.process.mishap = None
             raise ConnectionResetError
         data, self._unread = self._unread[:size], self._unread[size:]
@@ -122,13 +122,15 @@ class Connection(_Socket):
 
 class poll:
     def __init__(self):
-        self._reading = []
+        self._reading, self._watched = [], []
 
     def register(self, connection, event):
-        assert event == POLLIN, "a simulated send never has to wait"
-        self._reading.append(connection)
+        assert event in (POLLIN, POLLRDHUP), "a simulated send never has to wait"
+        (self._reading if event == POLLIN else self._watched).append(connection)
 
     def poll(self, milliseconds):
+        if self._watched:
+            return any(each._at_end for each in self._watched)
         # It oversleeps, as a busy host may, which spares the simulator many idle turns.
         waiters = self._reading[0].process.readers
         return wait_for(lambda: any(each.readable() for each in self._reading), waiters, max(0.25, milliseconds / 1000))

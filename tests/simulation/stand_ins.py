@@ -1,6 +1,7 @@
 """Puts the simulated world in the place of the SDK's I/O and time. Nothing else in it is replaced."""
 
 import concurrent.futures
+import faulthandler
 import gc
 import queue
 import select
@@ -18,16 +19,18 @@ import pytest
 import torch
 import torch._dynamo  # or an optimizer would, after the heap is frozen
 
+from elf._base.fsdp import sharding_of
 from elf._base.gpu import GpuMonitor
 from elf._comm.backends import build_backend
 from elf._protocol.member import Member
-from elf._state import checkpoint_files
+from elf._state import checkpoint_files, sharded_files
 from elf._state.manager import StateManager
+from elf._state.resharding import for_this_process
 from elf._sync.bucketed import BucketedReducer
 from elf._train.copies import CopyFinder
 from elf_proto._client import Client
 from elf_proto._log import get_logger
-from simulation import backend, disk, observer, rpc, sockets, threads
+from simulation import backend, disk, fsdp, observer, rpc, sockets, threads
 from simulation.threads import current_process
 
 
@@ -86,6 +89,14 @@ _STAND_INS = [
     (checkpoint_files.read_file, disk.read_file),
     (checkpoint_files.write_file, disk.write_file),
     (checkpoint_files.remove_files, lambda *_, **__: None),
+    (sharded_files.has_shard, disk.has_shard),
+    (sharded_files.write_shard, disk.write_shard),
+    (sharded_files.publish, disk.publish),
+    (sharded_files.remove_unpublished, lambda *_, **__: None),
+    (sharded_files.unshared_tensor, lambda _digests: None),  # simulated shards are no DTensors
+    (for_this_process, lambda state, _training: state),
+    (sharding_of, fsdp.sharding_of),
+    (faulthandler, fsdp),
     (filelock.FileLock, disk.FileLock),
     (GpuMonitor, _Gpu),
     (CopyFinder, _CopyFinder),  # all simulated processes have one heap

@@ -22,13 +22,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
 import elf
-from support import streams
+from support import replicas, streams
 from support.harness import DEADLINE, Cluster, ControllerProcess, wait_until
 from support.regression import SAMPLES, batches, dataset
+from support.replicas import whole
 
 BATCH_SIZE = 8
 STEP_SECONDS = 0.01
@@ -52,13 +54,15 @@ class Net(nn.Module):
         return F.mse_loss(self.layers(x), y) + self.marks[index].mean()
 
     def weights(self):
-        return nn.utils.parameters_to_vector(self.layers.parameters()).tolist()
+        return nn.utils.parameters_to_vector(whole(each.detach()) for each in self.layers.parameters()).tolist()
 
 
 def build(device):
     """Unlike Adam, this optimizer does not blow rounding errors up over many thousands of steps."""
     torch.manual_seed(0)
     model = Net().to(device, torch.float64)
+    if dist.is_initialized():
+        replicas.shard([model.layers[0], model], device)
     optimizer = torch.optim.SGD(model.layers.parameters(), lr=0.005, momentum=0.5, weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 37)
     return model, optimizer, schedule, torch.utils.data.TensorDataset(torch.arange(SAMPLES), *dataset().tensors)
@@ -71,6 +75,7 @@ def as_stream(data):
 
 
 def train(actor, folder, stream):
+    replicas.join_process_group(actor)
     model, optimizer, schedule, data = build(actor.device)
     model(*(column.to(actor.device) for column in data[:2])).backward()  # a GPU's first use takes seconds
     actor.tell("warm")
@@ -83,16 +88,16 @@ def train(actor, folder, stream):
         for step in trainer.steps(as_stream(data) if stream else data, batch_size=BATCH_SIZE, **loading):
             for part in step:
                 step.backward(model(*part))
-                step.add(samples=len(part[0]))
+                step.add(samples=len(part[0]), stop=int((folder / "stop").exists()))
                 time.sleep(STEP_SECONDS)
-            uses = (model.marks.grad * step.totals["samples"]).round().tolist()
+            uses = (whole(model.marks.grad) * step.totals["samples"]).round().tolist()
             ledger.uses = [before + now for before, now in zip(ledger.uses, uses, strict=True)]
             optimizer.step()
             schedule.step()
             actor.tell("step", (step.index, model.weights()))
             if step.ends_epoch:
                 assert set(ledger.uses) == {step.epoch + 1}, f"after epoch {step.epoch} the uses are {ledger.uses}"
-                if trainer.is_leader and (folder / "stop").exists():
+                if step.totals["stop"] and trainer.rank < int(os.environ.get("WORLD_SIZE", "1")):  # the first replica
                     break
     return {"leader": trainer.is_leader, "weights": model.weights(), "epochs": int(ledger.uses[0])}
 
@@ -133,10 +138,48 @@ def bursts(seed, count):
         faults = faults[size:]
 
 
+class Replica:
+    """Several processes in the place of one. Signals go to one of them, and its siblings must follow by themselves."""
+
+    def __init__(self, cluster, size, *arguments):
+        place = len(cluster.processes) // size % size
+        self._all = [cluster.spawn(*arguments, env=each) for each in replicas.process_group_variables(size)]
+        victim = self._victim = self._all[place]
+        self.name, self.signal, self.told = victim.name, victim.signal, victim.told
+
+    @property
+    def alive(self):
+        return any(each.alive for each in self._all)
+
+    @property
+    def output(self):
+        return "\n".join(each.output for each in self._all)
+
+    def wait_for(self, kind):
+        for each in self._all:
+            each.wait_for(kind)
+
+    def resume(self):
+        for each in self._all:
+            each.resume()
+
+    def exit_code(self):
+        for each in self._all:
+            errors = [error for error in each.told("error") if isinstance(error, AssertionError | elf.UsageError)]
+            assert not errors, self.output
+        return self._victim.exit_code()
+
+    def result(self):
+        first, *others = [each.result() for each in self._all]
+        assert all(each == first | {"leader": False} for each in others)
+        return first
+
+
 class Chaos:
-    def __init__(self, folder, controller, cluster, lease, spares, stream):
+    def __init__(self, folder, controller, cluster, lease, spares, stream, replica_size):
         self._folder, self._controller, self._lease = folder, controller, lease
-        self._spawn = functools.partial(cluster.spawn, train, folder, stream)
+        spawn = functools.partial(Replica, cluster, replica_size) if replica_size > 1 else cluster.spawn
+        self._spawn = functools.partial(spawn, train, folder, stream)
         self._spares = deque(self._spawn() for _ in range(spares))
         self._workers = []  # that have been let in, and have not been seen to exit
         self._exits = {}  # for those that were told to go, the codes that they may exit with
@@ -152,7 +195,7 @@ class Chaos:
 
     def start(self):
         self._refill()
-        self._wait(lambda: any(self._folder.glob("checkpoints/step-*.pt")), "a first checkpoint")
+        self._wait(lambda: any(self._folder.glob("checkpoints/step-*")), "a first checkpoint")
 
     def strike(self, burst):
         for fault in burst:
@@ -236,9 +279,13 @@ class Chaos:
                 self._refill()
         for worker in list(self._workers):
             if not worker.alive:
-                code = worker.exit_code()
-                assert code in self._exits.get(worker, ()), f"{worker.name} exited with {code}:\n{worker.output}"
+                code, codes = worker.exit_code(), self._exits.get(worker, set())
+                if "the job went on without this replica" in worker.output:  # a worker by itself would come back
+                    codes = codes | {1}
+                assert code in codes, f"{worker.name} exited with {code}:\n{worker.output}"
                 self._workers.remove(worker)
+                self._frozen.pop(worker, None)
+                self._refill()
             self._compare(worker)
 
     def _compare(self, worker):
@@ -251,7 +298,7 @@ class Chaos:
             self.comparisons, self.worst = self.comparisons + 1, max(self.worst, error)
 
 
-def run(folder, seed, faults, device="cpu", lease=1.0, stream=False):
+def run(folder, seed, faults, device="cpu", lease=1.0, stream=False, replica_size=1):
     """Raises AssertionError if a check fails, and returns a summary otherwise."""
     began = time.monotonic()
     with ExitStack() as stack:
@@ -260,7 +307,8 @@ def run(folder, seed, faults, device="cpu", lease=1.0, stream=False):
         cluster = Cluster(folder, device, address=controller.address)
         stack.enter_context(redirect_stdout(io.StringIO()))  # closing prints every log, and they are in the folder
         stack.callback(cluster.close)
-        chaos = Chaos(folder, controller, cluster, lease, spares=2 if device == "cpu" else 10, stream=stream)
+        spares = 2 if device == "cpu" else 10 // replica_size
+        chaos = Chaos(folder, controller, cluster, lease, spares, stream, replica_size)
         chaos.start()
         for burst in bursts(seed, faults):
             chaos.strike(burst)
@@ -288,9 +336,10 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--lease", type=float, default=1.0, help="in seconds")
     parser.add_argument("--stream", action="store_true", help="train on shards, some workers with a loader process")
+    parser.add_argument("--replica-size", type=int, default=1, help="how many processes shard the model with FSDP")
     options = parser.parse_args()
-    if options.faults < 1:
-        parser.error("--faults must be 1 or more")
+    if min(options.faults, options.replica_size) < 1:
+        parser.error("--faults and --replica-size must be 1 or more")
     torch.set_num_threads(1)
     folder = Path(tempfile.mkdtemp(prefix="elf-chaos-"))
     print(f"The logs are in {folder}, and stay there if a check fails.", flush=True)

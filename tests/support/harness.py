@@ -19,6 +19,7 @@ import gc
 import io
 import itertools
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import random
 import signal
@@ -29,6 +30,7 @@ import threading
 import time
 import traceback
 from contextlib import closing, suppress
+from unittest import mock
 
 import torch
 
@@ -180,6 +182,8 @@ def _main(function, arguments, options, actor, environment, log):
         fake_nccl.install()
     try:
         actor.tell("result", function(actor, *arguments, **options))
+        if "RANK" in environment and actor.device.type == "cuda" and torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()  # this process exits at once, and NCCL may still be sending
     except BaseException as error:
         traceback.print_exc()
         actor.tell("error", error)
@@ -254,15 +258,23 @@ class Process:
         return self.told("error")[0]
 
 
+@functools.cache
+def _fork_server(modules):
+    """One for each set of modules, so that only a framework's tests pay for importing it, and only once."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(list(modules))
+    return server
+
+
 class Cluster:
     """A controller, on a thread unless an address is given, and the worker processes of its job."""
 
-    def __init__(self, folder, device="cpu", lease=10.0, address=None):
+    def __init__(self, folder, device="cpu", lease=10.0, address=None, preload=()):
         self.folder, self.device, self.processes = folder, device, []
         self.controller = None if address else elf.create_controller(lease=lease)
         self.address = address or self.controller.address
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["torch", "torch._dynamo", "elf", "pytest"])
+        self._server = _fork_server(("torch", "torch._dynamo", "torch.distributed.fsdp", "elf", "pytest", *preload))
 
     def spawn(self, function, *arguments, name=None, script=None, initial_workers=1, env=None, **options):
         """Runs `function(actor, *arguments, **options)` in a process, with the job named in its environment."""
@@ -279,7 +291,10 @@ class Cluster:
         ours, theirs = self._context.Pipe()
         actor, log = Actor(name, self.device, script or {}, theirs), self.folder / f"{len(self.processes)}.log"
         process = self._context.Process(target=_main, args=(function, arguments, options, actor, environment, log))
-        process.start()
+        with mock.patch.object(
+            multiprocessing.forkserver, "connect_to_new_process", self._server.connect_to_new_process
+        ):
+            process.start()
         theirs.close()
         self.processes.append(Process(name, process, ours, log))
         return self.processes[-1]
@@ -330,7 +345,7 @@ class ControllerProcess:
     """A real `elf controller` with a state file, which can be killed and started again at the same address."""
 
     def __init__(self, folder, lease):
-        self.address, self.state = f"127.0.0.1:{_lasting_port()}", folder / "state.db"
+        self.address, self.state = f"127.0.0.1:{lasting_port()}", folder / "state.db"
         self._log = folder / "controller.log"
         options = ["--listen", self.address, "--state", self.state, "--lease", str(lease)]
         self._command = [sys.executable, "-m", "elf_controller", "controller", *options]
@@ -358,7 +373,7 @@ class ControllerProcess:
         self._process.wait(DEADLINE)
 
 
-def _lasting_port():
+def lasting_port():
     """Below the range that the kernel hands out, so that no connection takes it while its owner is down."""
     for port in random.SystemRandom().sample(range(10_000, 16_000), 100):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):

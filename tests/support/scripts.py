@@ -1,9 +1,11 @@
 """Runs a user's script, unchanged, in a worker of the test harness."""
 
+import gzip
 import os
 import re
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 from unittest import mock
 
 import elf
@@ -11,6 +13,13 @@ from support.harness import await_go, kill
 from support.regression import sizes
 
 DOCS = Path(__file__).parents[2] / "docs"
+TEXTS = [topics[name] for name in ("assert", "break", "del", "if", "lambda")]  # from Python's manual
+
+
+def write_corpus(folder):
+    for number, text in enumerate(TEXTS):
+        (folder / f"{number}.txt.gz").write_bytes(gzip.compress(text.encode()))
+    return sorted(map(str, folder.glob("*.gz")))
 
 
 def blocks(page):

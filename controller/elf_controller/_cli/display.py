@@ -20,7 +20,7 @@ _STYLES = {
     **dict.fromkeys(["waiting", "recovering", "joining", "leaving", "leave", "recovery", "warning"], "yellow"),
     **dict.fromkeys(["interrupted", "failed", "silent", "failure", "refusal", "interruption", "stop", "error"], "red"),
 }
-_COLUMNS = ("RANK", "WORKER", "HOST", "STATE", "STEP", "COMPUTE", "GPU")
+_COLUMNS = ("RANK", "REPLICA", "WORKER", "HOST", "STATE", "STEP", "COMPUTE", "GPU")
 
 
 def show_error(message: str) -> None:
@@ -61,11 +61,12 @@ def show_checkpoints(files: Sequence[Checkpoint], as_json: bool) -> None:
 
 
 def _event(event: pb.Event) -> Text:
+    who = f"{event.worker} (replica {event.replica})" if event.replica else event.worker
     return Text.assemble(
         (time.strftime("%Y-%m-%d %H:%M:%S  ", time.localtime(event.time)), "dim"),
         printable(f"{event.job}  step {event.step:<6} "),
         (f"{event.kind:<13}", _STYLES.get(event.kind, "")),
-        printable(f"{event.worker}: {event.reason}" if event.worker else event.reason),
+        printable(f"{who}: {event.reason}" if who else event.reason),
     )
 
 
@@ -104,6 +105,7 @@ def _row(worker: pb.WorkerInfo) -> list[str]:
     telemetry = worker.telemetry
     return [
         str(worker.rank) if worker.HasField("rank") else "-",
+        worker.replica,
         worker.name,
         worker.host,
         worker.state,

@@ -57,10 +57,10 @@ class FailureTracker:
             if report.failure.cause == pb.Failure.TIMEOUT:
                 self._suspected[worker] -= 1  # it was there, and waiting
 
-    def culprit(self, holders: Sequence[str]) -> str | None:
+    def culprit(self, holders: Sequence[str], replica_size: int) -> str | None:
         """Once the limit is reached: the holder most often suspected, or the youngest of several."""
         if self.strikes < STRIKE_LIMIT:
             return None
         worker = max(reversed(holders), key=lambda each: (self._suspected[each], self._first[each]))
         # The job stops without its only holder, so that takes evidence.
-        return worker if len(holders) > 1 or self._suspected[worker] > 0 else None
+        return worker if len(holders) > replica_size or self._suspected[worker] > 0 else None

@@ -9,6 +9,7 @@ The rules (docs/design.md gives the reasons):
   verdict keeps those who have the state at the highest count of ballots heard of, or a vote just below it.
 - Nothing counts that comes from before the last verdict, or from a worker that was evicted.
 - A silent member is evicted only in favour of a live holder, or after a long time.
+- The workers of a replica are proposed, kept, refused and asked to leave all together, or not at all.
 - A worker joins only in the phase that the members are in. One that is behind is told so, and keeps its place.
 - The job finishes when a member's loop has ended at that highest count. The oldest such member leads.
 
@@ -24,14 +25,22 @@ from elf_controller._core.outbox import UNKNOWN, Effects, Outbox, clip
 from elf_controller._core.proposals import Proposals
 from elf_controller._core.record import CRASH_LIMIT, Generation, JobRecord, Stage
 from elf_controller._core.recovery import Recovery
-from elf_controller._core.wait_list import WaitList
+from elf_controller._core.replicas import Replicas, identity, replica_size
+from elf_controller._core.wait_list import WaitList, best_founder, unlike_their_siblings
 from elf_controller._core.workers import WorkerState
 from elf_proto import elf_pb2 as pb
 
 _RETRY_LEASES = 0.1  # the wait after a failed build that no joiner can be refused for
 _REMOVED = "removed by an operator"
 _REPORTING = (pb.Status.HELD, pb.Status.ENDED, pb.Status.RETIRED)
-_EXIT_CAUSES = {pb.Failure.EXCEPTION: "exception", pb.Failure.NO_STATE: "no_state", pb.Failure.HARDWARE: "gpu"}
+_NEVER_JOINED = "it left before it had joined"
+_WITH_REPLICA = "its replica is leaving"
+_EXIT_CAUSES = {
+    pb.Failure.EXCEPTION: "exception",
+    pb.Failure.NO_STATE: "no_state",
+    pb.Failure.HARDWARE: "gpu",
+    pb.Failure.REPLICA: "replica",
+}
 
 
 class Job:
@@ -44,7 +53,8 @@ class Job:
         self._wait_list = WaitList(record)
         self._recovery = Recovery(record, self._leases)
         self._outbox = Outbox(record)
-        self._hangs = Hangs()
+        self._hangs, self._replicas = Hangs(), Replicas()
+        self._replica_size = 1  # like the phase, it comes from the members' hellos
         self._crashes = Crashes(record)
         self._proposals = Proposals(record, self._wait_list, self._outbox)
         self._unheard = set(record.members)  # since a restart. Joiners wait, to be compared with them
@@ -67,6 +77,10 @@ class Job:
         """It is not stored: after a restart the members' hellos have it."""
         return self._wait_list.phase
 
+    @property
+    def is_blank(self) -> bool:
+        return self._wait_list.job_is_blank()
+
     # What goes in
 
     def on_hello(self, hello: pb.Hello, status: pb.Status, now: float) -> None:
@@ -78,6 +92,10 @@ class Job:
         if worker in self.record.members:
             self.workers.setdefault(worker, WorkerState(hello))
             self._unheard.discard(worker)
+            self._replicas.add(self.workers[worker].hello)
+            self._replica_size = replica_size(hello)
+            if not self._leaving.isdisjoint(self._replicas.of(worker)):
+                self._mark_leaving(worker)
         elif worker not in self.workers and self._outbox.dismissal(worker) is None:
             self._admit(hello, status)
         self.on_status(worker, status, now)
@@ -121,7 +139,7 @@ class Job:
         """An operator asks `worker` to leave."""
         record = self.record
         if worker in self._wait_list:
-            self._dismiss(worker, pb.Dismissal.RELEASED, _REMOVED)
+            self._turn_away(worker, pb.Dismissal.RELEASED, _REMOVED)
         elif record.stage is Stage.RUNNING and worker in record.members and worker not in record.removals:
             record.removals.append(worker)
             self._mark_leaving(worker)
@@ -139,12 +157,15 @@ class Job:
         orders = pb.Orders(incarnation=record.incarnation, lease_seconds=self._leases.seconds)
         if worker in self.workers:
             orders.alerts_heard = self.workers[worker].alerts_heard
+            orders.knows_replica = self.workers[worker].hello.HasField("replica")
         if self.proposal and worker in self.proposal:
             orders.proposal.CopyFrom(self.proposal.assignment(worker))
         if worker in record.members:
             orders.fence, orders.disband = record.fence, self._disband
             if worker in record.removals:
                 orders.leave = _REMOVED
+            elif worker in self._leaving and orders.knows_replica:
+                orders.leave = _WITH_REPLICA
             if worker in record.verdict:
                 orders.verdict.CopyFrom(record.verdict_for(worker))
                 orders.verdict.seat.survey = self._recovery.survey
@@ -163,8 +184,12 @@ class Job:
         return {generation.number for generation in (self.record.current, self.proposal) if generation}
 
     def names(self) -> dict[str, str]:
-        """Identity to name, for members and then for those who wait."""
-        return self.record.members | {worker: self.workers[worker].hello.name for worker in self._wait_list}
+        """Identity to name, for members and then for those who wait. Siblings are next to each other."""
+        waiting = (each for worker in self._wait_list for each in self._replicas.of(worker))
+        return self.record.members | {worker: self.workers[worker].hello.name for worker in waiting}
+
+    def replica_of(self, worker: str) -> list[str]:
+        return self._replicas.of(worker)
 
     def is_silent(self, worker: str) -> bool:
         return worker in self._leases.silent
@@ -180,12 +205,13 @@ class Job:
             kind, reason = rejection
             self._outbox.dismiss(hello.worker, kind, reason)
             if kind == pb.Dismissal.REFUSED:
-                self._outbox.event("refusal", "mismatch", reason, hello.name)
+                self._outbox.event("refusal", "mismatch", reason, hello)
             return
         if self._wait_list.job_is_blank():
             record.set_description(dict(hello.description))
         state = self.workers[hello.worker] = WorkerState(hello)
         self._wait_list.add(state.hello)
+        self._replicas.add(state.hello)
         if record.stage in (Stage.FINISHED, Stage.FAILED):
             self._stop(Stage.INTERRUPTED, "it is being resumed", pb.Dismissal.EVICTED)
         elif record.members and hello.incarnation != record.incarnation and hello.held_step > record.step:
@@ -195,29 +221,38 @@ class Job:
     def _on_waiting_status(self, worker: str, status: pb.Status) -> None:
         if status.generation:
             self._dismiss(worker, pb.Dismissal.EVICTED, UNKNOWN)
-        elif status.leaving or status.phase == pb.Status.GONE:
-            self._dismiss(worker, pb.Dismissal.RELEASED, "it left before it had joined")
+        elif status.leaving:
+            self._turn_away(worker, pb.Dismissal.RELEASED, _NEVER_JOINED)
+        elif status.phase == pb.Status.GONE:
+            self._dismiss(worker, pb.Dismissal.RELEASED, _NEVER_JOINED)
         elif status.phase == pb.Status.WAITING:
             self._wait_list.mark_ready(worker)
 
-    def _bootstrap(self, hello: pb.Hello) -> None:
-        """Starts or resumes a job that has no members, with this worker as the bootstrap member."""
-        record = self.record
+    def _choose_founders(self, candidates: Sequence[pb.Hello]) -> None:
+        for worker, reason in unlike_their_siblings(candidates).items():
+            self._refuse(worker, "mismatch", reason)
+        if candidates := [hello for hello in candidates if hello.worker in self._wait_list]:
+            chosen = identity(best_founder(candidates))
+            self._bootstrap([hello for hello in candidates if identity(hello) == chosen])
+
+    def _bootstrap(self, founders: Sequence[pb.Hello]) -> None:
+        """Starts or resumes a job that has no members, with this replica as its holder."""
+        record, hello, self._replica_size = self.record, founders[0], len(founders)
         record.step, record.trained = max(record.step, hello.held_step), record.trained or hello.held_step > 0
         if record.trained and not hello.can_resume:
             self._fail("no_state", f"no worker has the state of step {record.step}, and none has a checkpoint")
             return
         record.stage, record.total_steps, record.ballots = Stage.RUNNING, hello.total_steps, 0
         self._wait_list.phase, self.has_phases = hello.phase, hello.HasField("phase")
-        self._add_members([hello.worker])
+        self._add_members([each.worker for each in founders])
         self._refuse_misfits(self._wait_list.in_phase())
         self._add_members(self._wait_list.in_phase())
         self._recovery = Recovery(record, self._leases)
         kind = "resume" if record.trained else "start"
-        self._issue_verdict(kind.upper(), list(record.members), 1, f"{hello.name} {kind}s the job")
+        self._issue_verdict(kind.upper(), list(record.members), len(founders), f"{hello.name} {kind}s the job")
         self._outbox.event(kind, kind, record.reason)
-        for name in record.members.values():
-            self._outbox.event("join", kind, f"it was there at the {kind}", name)
+        for worker in record.members:
+            self._event("join", kind, f"it was there at the {kind}", worker)
 
     def _refuse_misfits(self, workers: Iterable[str]) -> None:
         for worker, reason in self._wait_list.misfits(workers, self._member_hellos()).items():
@@ -228,7 +263,7 @@ class Job:
 
     def _add_members(self, workers: Sequence[str]) -> None:
         for worker, reason in self._wait_list.doubts(workers, self._member_hellos()).items():
-            self._outbox.event("warning", "mismatch", reason, self.workers[worker].hello.name)
+            self._event("warning", "mismatch", reason, worker)
         for worker in workers:
             self._wait_list.remove(worker)
             self.record.members[worker] = self.workers[worker].hello.name
@@ -267,7 +302,7 @@ class Job:
             self._evict(worker, ("unknown_generation", reason))
             return
         self._hangs.note(worker, status.stuck)
-        if status.leaving:
+        if status.leaving and worker not in self._leaving:
             self._mark_leaving(worker)
         if status.generation >= record.verdict.number:
             record.advance(status)
@@ -284,8 +319,11 @@ class Job:
             self._on_exit(worker, status)
 
     def _mark_leaving(self, worker: str) -> None:
-        self._leaving.add(worker)
-        self._staying.pop(worker, None)
+        for each in self._replicas.of(worker):
+            self._leaving.add(each)
+            self._staying.pop(each, None)
+            if each != worker:
+                self._outbox.notify([each])
 
     def _on_report(self, worker: str, status: pb.Status) -> None:
         name = self.record.members[worker]
@@ -301,9 +339,9 @@ class Job:
         record, failure = self.record, status.failure
         name, reason = record.members[worker], failure.reason or status.leaving or "it closed"
         cause, attempt = _EXIT_CAUSES.get(failure.cause), failure.attempt or status.generation
-        self._outbox.event("failure" if cause else "leave", cause or "closed", reason, name)
+        self._event("failure" if cause else "leave", cause or "closed", reason, worker)
         # A job fails for want of state only while no one has brought any.
-        bootstrapping = record.current.ranks.get(worker) == 0 and not record.ballots
+        bootstrapping = worker in record.current.members[: self._replica_size] and not record.ballots
         if cause == "no_state" and bootstrapping and not self._wait_list.has_state():
             self._fail(cause, reason)
         elif not (cause == "exception" and status.holder and self._count_crash(status.step, attempt, reason)):
@@ -335,8 +373,8 @@ class Job:
         record = self.record
         if self._recovery.is_due():
             self._recover()
-        if record.stage in (Stage.WAITING, Stage.INTERRUPTED) and (hello := self._wait_list.bootstrap_member()):
-            self._bootstrap(hello)
+        if record.stage in (Stage.WAITING, Stage.INTERRUPTED) and (candidates := self._wait_list.candidates()):
+            self._choose_founders(candidates)
         if record.stage is Stage.RUNNING and (reason := self._hangs.of_whole_job(record, self._recovery.reports)):
             self._fail("hang", reason)
         self._announce_phase()
@@ -346,7 +384,7 @@ class Job:
             self._issue_go(built)
         elif not (record.fence or record.go or self.proposal or self._unheard) and now >= self._retry_at:
             self._refuse_misfits(self._wait_list.ready())
-            self._proposals.propose(self._staying)
+            self._proposals.propose(self._staying, self._replica_size)
         disband = not (self._staying or self._wait_list or record.go)
         if disband != self._disband:
             self._disband = disband
@@ -378,7 +416,7 @@ class Job:
         self._outbox.broadcast()
         for worker in go.joiners:
             if worker in record.members:
-                self._outbox.event("join", "arrived", "it asked to join", record.members[worker])
+                self._event("join", "arrived", "it asked to join", worker)
         for worker in [worker for worker in self._recovery.reports if worker not in go]:
             self._release(worker)
 
@@ -390,7 +428,7 @@ class Job:
     def _release(self, worker: str) -> None:
         removed = worker in self.record.removals
         reason = self.workers[worker].status.leaving or (_REMOVED if removed else "it asked to leave")
-        self._outbox.event("leave", "removed" if removed else "asked", reason, self.record.members[worker])
+        self._event("leave", "removed" if removed else "asked", reason, worker)
         self._dismiss(worker, pb.Dismissal.RELEASED, reason)
 
     # Recovery
@@ -417,7 +455,9 @@ class Job:
             self._finish(plan.leader, plan.reason)
             return
         if plan.starts_again:
-            self._issue_verdict("RESUME" if self.record.trained else "START", plan.members, 1, plan.reason)
+            self._issue_verdict(
+                "RESUME" if self.record.trained else "START", plan.members, self._replica_size, plan.reason
+            )
         else:
             self._issue_verdict("RECOVER", plan.members, len(kept), plan.reason)
         self._outbox.event("recovery", "recovery", plan.reason)
@@ -426,7 +466,7 @@ class Job:
         if worker in self._leases.silent:
             why = self._leases.why_silent(worker)
         if why:
-            self._outbox.event("failure", *why, self.record.members[worker])
+            self._event("failure", *why, worker)
             self._dismiss(worker, pb.Dismissal.EVICTED, why[1])
         elif worker in self._leaving:
             self._release(worker)
@@ -493,8 +533,18 @@ class Job:
     # Bookkeeping
 
     def _refuse(self, worker: str, cause: str, reason: str) -> None:
-        self._outbox.event("refusal", cause, reason, self.workers[worker].hello.name)
-        self._dismiss(worker, pb.Dismissal.REFUSED, reason)
+        if worker in self._wait_list:  # or else it has gone with a sibling
+            self._event("refusal", cause, reason, worker)
+            self._turn_away(worker, pb.Dismissal.REFUSED, reason)
+
+    def _turn_away(self, worker: str, kind: pb.Dismissal.Kind.ValueType, reason: str) -> None:
+        """One that waits, with its siblings."""
+        for each in self._replicas.of(worker):
+            self._dismiss(each, kind, reason)
+
+    def _event(self, kind: str, cause: str, reason: str, worker: str) -> None:
+        known = self.workers.get(worker)
+        self._outbox.event(kind, cause, reason, known.hello if known else pb.Hello(name=self.record.members[worker]))
 
     def _dismiss(self, worker: str, kind: pb.Dismissal.Kind.ValueType, reason: str) -> None:
         self._drop(worker)
@@ -512,6 +562,7 @@ class Job:
         self._leaving.discard(worker)
         self._unheard.discard(worker)
         self._wait_list.remove(worker)
+        self._replicas.remove(worker)
         self._recovery.forget(worker)
         self._hangs.note(worker, "")
         self._leases.forget(worker)

@@ -61,8 +61,10 @@ class Outbox:
     def dismissal(self, worker: str) -> pb.Dismissal | None:
         return self._dismissals.get(worker)
 
-    def event(self, kind: str, cause: str, reason: str, worker: str = "") -> None:
-        event = pb.Event(job=self._record.name, kind=kind, cause=cause, reason=clip(reason), worker=worker)
+    def event(self, kind: str, cause: str, reason: str, worker: pb.Hello | None = None) -> None:
+        event = pb.Event(job=self._record.name, kind=kind, cause=cause, reason=clip(reason))
+        if worker:
+            event.worker, event.replica = worker.name, worker.replica.name
         event.generation, event.step = self._record.current.number, self._record.step
         self._events.append(event)
         self.mark_dirty()

@@ -19,13 +19,13 @@ class Proposals:
         self._building: set[str] = set()
         self._doubted: set[str] = set()  # members whose own builds have failed, with no other outcome since
 
-    def propose(self, staying: Collection[str]) -> None:
+    def propose(self, staying: Collection[str], replica_size: int) -> None:
         """Opens a proposal, if there is a change to make or a doubt to settle."""
         current = self._record.current.members
-        trial = len(staying) > 1 and any(worker in staying for worker in self._doubted)
+        trial = len(staying) > replica_size and any(worker in staying for worker in self._doubted)
         joiners = [] if trial else self._wait_list.next_joiners()
         if trial or joiners or 0 < len(staying) < len(current):
-            stay = list(staying) or [current[0]]  # the last holder hands over first
+            stay = list(staying or current[:replica_size])  # the last holder hands over first
             self.open = self._record.new_generation(stay + joiners, len(stay))
             self._building = set(self.open.members)
             self._outbox.mark_dirty()

@@ -7,11 +7,14 @@ from elf_controller._core.failures import STRIKE_LIMIT, FailureTracker, broke_a_
 from elf_controller._core.leases import Leases
 from elf_controller._core.outbox import clip, listed
 from elf_controller._core.record import JobRecord
+from elf_controller._core.replicas import identity, in_whole_replicas, replica_size
 from elf_controller._core.splits import cut_off
 from elf_controller._core.wait_list import brings
 from elf_controller._core.workers import WorkerState
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_LIST_ENTRIES
+
+_ORPHANED = "its replica has lost another process"
 
 
 @dataclass(frozen=True)
@@ -66,21 +69,24 @@ class Recovery:
         record, reports = self._record, self.reports
         if self._no_holder_at == record.ballots:
             return None
-        holders = [w for w in record.members if w in reports and holds(reports[w], record.ballots)]
-        if not holders:
+        heard = {worker: workers[worker].hello for worker in record.members if worker in reports}
+        with_shard = [worker for worker in heard if holds(reports[worker], record.ballots)]
+        if not (holders := in_whole_replicas(map(heard.__getitem__, with_shard))):
             self._no_holder_at = record.ballots
             return None
-        for worker in holders:
+        reason, size = clip(self._root_cause()), replica_size(heard[holders[0]])
+        orphans = dict.fromkeys(set(with_shard).difference(holders), ("replica", f"{_ORPHANED}: {reason}"))
+        for place, worker in enumerate(holders):
             if reports[worker].phase == pb.Status.ENDED:
-                return RecoveryPlan(holders, self._how_it_ended(worker), leader=worker)
-        reason = clip(self._root_cause())
+                leader = holders[place - place % size]
+                return RecoveryPlan(holders, self._how_it_ended(leader), leader, orphans)
         starts_again = self._never_began()
-        members = [worker for worker in record.members if worker in reports] if starts_again else holders
-        culprits = self._culprits(members, reason)
+        members = in_whole_replicas(heard.values()) if starts_again else holders
+        culprits = self._culprits({worker: heard[worker] for worker in members}, reason)
         kept = [worker for worker in members if worker not in culprits]
-        if starts_again and not (kept and brings(workers[kept[0]].hello) >= brings(workers[holders[0]].hello)):
+        if starts_again and not (kept and brings(heard[kept[0]]) >= brings(heard[holders[0]])):
             return RecoveryPlan(holders, reason)  # at fault or not, only rank 0 can set the state up
-        return RecoveryPlan(kept, reason, culprits=culprits, starts_again=starts_again)
+        return RecoveryPlan(kept, reason, culprits=orphans | culprits, starts_again=starts_again)
 
     def _never_began(self) -> bool:
         """Whether the job's first group failed in its build, so that no member's memory has been written to."""
@@ -104,32 +110,42 @@ class Recovery:
                 return f"{names[worker]}: {report.failure.reason}"
         return self._record.fence
 
-    def _culprits(self, members: list[str], reason: str) -> dict[str, tuple[str, str]]:
-        record = self._record
-        if 0 < len(late := stalled(self.reports, members)) < len(members):
+    def _culprits(self, hellos: Mapping[str, pb.Hello], reason: str) -> dict[str, tuple[str, str]]:
+        record, members, why = self._record, list(hellos), "it kept the others waiting past their step timeout"
+        stacks = {worker: self.reports[worker].stuck for worker in stalled(self.reports, members)}
+        late = {worker: ("stalled", f"{why}, at {stack}" if stack else why) for worker, stack in stacks.items()}
+        if 0 < len(late := _with_siblings(late, hellos)) < len(members):
             self._failures = FailureTracker()
-            why, stacks = "it kept the others waiting past their step timeout", {w: self.reports[w].stuck for w in late}
-            return {worker: ("stalled", f"{why}, at {stack}" if stack else why) for worker, stack in stacks.items()}
+            return late
         if record.ballots > record.verdict_ballots or len(members) < len(record.verdict.members):
             self._failures = FailureTracker()
         # The others are left out in any case, so what they say is held against no one.
-        heard = set(members)
-        reports = {worker: report for worker, report in self.reports.items() if worker in heard}
+        reports = {worker: report for worker, report in self.reports.items() if worker in hellos}
         if not self._leases.silent:  # or else any failure may be a symptom of that loss
             self._failures.add(reports, record)
-        if breakers := self._breakers(members, reason):
+        size = replica_size(hellos[members[0]])
+        if breakers := self._breakers(members, size, reason):
             self._failures = FailureTracker()
-        return {worker: ("breaks_group", why) for worker, why in breakers.items()}
+        culprits = _with_siblings({worker: ("breaks_group", why) for worker, why in breakers.items()}, hellos)
+        if 1 < size < len(culprits) == len(members):  # a split runs through every replica, so one gets to try alone
+            return {worker: culprits[worker] for worker in members[size:]}
+        return culprits
 
-    def _breakers(self, members: list[str], reason: str) -> dict[str, str]:
+    def _breakers(self, members: list[str], size: int, reason: str) -> dict[str, str]:
         names = self._record.members
-        if len(members) > 1 and (convicted := {w: why for w, why in self._convicted.items() if w in members}):
+        if len(members) > size and (convicted := {w: why for w, why in self._convicted.items() if w in members}):
             return convicted
         if self._failures.strikes >= STRIKE_LIMIT and (cuts := cut_off(self.reports, members, self._record.verdict)):
             why = "the network is split: it cannot reach, or cannot be reached by,"
             return {worker: f"{why} {listed([names[peer] for peer in peers])}" for worker, peers in cuts.items()}
-        if culprit := self._failures.culprit(members):
+        if culprit := self._failures.culprit(members, size):
             failure = self.reports[culprit].failure
             reason = f"{names[culprit]}: {failure.reason}" if failure.cause == pb.Failure.OWN else reason
             return {culprit: f"its group kept failing, last with {reason}"}
         return {}
+
+
+def _with_siblings(culprits: dict[str, tuple[str, str]], hellos: Mapping[str, pb.Hello]) -> dict[str, tuple[str, str]]:
+    blamed = {identity(hellos[worker]): f"{hellos[worker].name}: {why}" for worker, (_, why) in culprits.items()}
+    siblings = {worker: blamed[identity(hello)] for worker, hello in hellos.items() if identity(hello) in blamed}
+    return {worker: ("replica", f"{_ORPHANED}: {why}") for worker, why in siblings.items()} | culprits

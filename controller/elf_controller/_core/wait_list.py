@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from elf_controller._core.failures import suspects
 from elf_controller._core.outbox import UNKNOWN
 from elf_controller._core.record import Generation, JobRecord, Stage
+from elf_controller._core.replicas import identity, in_whole_replicas, replica_size, size_difference
 from elf_controller._core.traits import standard, typical
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import difference, trait_difference
@@ -78,10 +79,11 @@ class WaitList:
         self._ready.pop(worker, None)
 
     def ready(self) -> list[str]:
-        return [worker for worker, entry in self._ready.items() if self._is_in_phase(entry.hello)]
+        """This and the next have whole replicas only."""
+        return in_whole_replicas(entry.hello for entry in self._ready.values() if self._is_in_phase(entry.hello))
 
     def in_phase(self) -> list[str]:
-        return [worker for worker, entry in self._waiting.items() if self._is_in_phase(entry.hello)]
+        return in_whole_replicas(entry.hello for entry in self._waiting.values() if self._is_in_phase(entry.hello))
 
     def _is_in_phase(self, hello: pb.Hello) -> bool:
         return hello.phase == self.phase and not hello.between_phases
@@ -89,17 +91,18 @@ class WaitList:
     def has_state(self) -> bool:
         return any(entry.hello.held_step for entry in self._waiting.values())
 
-    def bootstrap_member(self) -> pb.Hello | None:
-        """Who should set the state up for a job that has no members, unless it must wait for more workers."""
+    def candidates(self) -> list[pb.Hello]:
+        """The whole replicas that could set the state up for a job with no members, unless it must wait for more."""
         if not self._waiting:
-            return None
+            return []
         entries = self._waiting.values()
         # One that brings state is not kept waiting: its job began long ago, and may have shrunk since.
         starting = self._record.stage is Stage.WAITING and not next(reversed(entries)).hello.held_step
-        if starting and len(entries) < next(iter(entries)).hello.initial_workers:
-            return None
-        hellos = [entry.hello for entry in entries if not entry.hello.between_phases]
-        return best_founder(hellos) if hellos else None
+        awaited = next(iter(entries)).hello.initial_workers if starting else 0
+        if len(entries) < awaited or len(in_whole_replicas(entry.hello for entry in entries)) < awaited:
+            return []
+        present = in_whole_replicas(entry.hello for entry in entries if not entry.hello.between_phases)
+        return [self._waiting[worker].hello for worker in present]
 
     def misfits(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
         """Those of `workers` that cannot train beside the live `members`, each with why.
@@ -107,18 +110,14 @@ class WaitList:
         This is not asked on arrival: the job's members may be dead, and a resume may change what is compared here.
         """
         hellos = {worker: self._waiting[worker].hello for worker in workers}
+        members = list(members) if hellos else []
         traits = standard(members, hellos.values())
-        return {worker: reason for worker, hello in hellos.items() if (reason := self._misfit(hello, traits))}
+        return {w: reason for w, hello in hellos.items() if (reason := self._misfit(hello, traits, members))}
 
-    def _misfit(self, hello: pb.Hello, traits: Sequence[pb.Trait]) -> str | None:
-        ours, theirs, found = (
-            hello.total_steps,
-            self._record.total_steps,
-            trait_difference(hello.traits, traits, "the job"),
-        )
-        if ours != theirs and ((ours and theirs) or not found):  # a script with phases gives no total
-            return f"epochs and max_steps come to {ours or 'no end'} here, but {theirs or 'no end'} in the job"
-        return found
+    def _misfit(self, hello: pb.Hello, traits: Sequence[pb.Trait], members: Sequence[pb.Hello]) -> str | None:
+        if members and (found := size_difference(hello, members[0])):
+            return found
+        return _difference(hello, traits, self._record.total_steps, "the job")
 
     def doubts(self, workers: Iterable[str], members: Iterable[pb.Hello]) -> dict[str, str]:
         """The same for differences that may be harmless."""
@@ -129,8 +128,10 @@ class WaitList:
 
     def next_joiners(self) -> list[str]:
         """Those whose builds keep failing go last and alone, so that none is refused for another's fault."""
-        ready = self.ready()
-        return [worker for worker in ready if self._ready[worker].strikes < _STRIKES_TO_GO_ALONE] or ready[:1]
+        entries = [self._ready[worker] for worker in self.ready()]
+        first = entries[: replica_size(entries[0].hello)] if entries else []
+        trusted = in_whole_replicas(entry.hello for entry in entries if entry.strikes < _STRIKES_TO_GO_ALONE)
+        return trusted or [entry.hello.worker for entry in first]
 
     def pardon(self) -> None:
         """The failed builds so far were a member's fault."""
@@ -151,6 +152,21 @@ class WaitList:
             for joiner in proposal.joiners
             if (entry := self._waiting[joiner]).strikes >= _STRIKES_TO_BE_REFUSED
         }
+
+
+def _difference(hello: pb.Hello, traits: Sequence[pb.Trait], total_steps: int, whose: str) -> str | None:
+    ours, found = hello.total_steps, trait_difference(hello.traits, traits, whose)
+    if ours != total_steps and ((ours and total_steps) or not found):  # a script with phases gives no total
+        return f"epochs and max_steps come to {ours or 'no end'} here, but {total_steps or 'no end'} in {whose}"
+    return found
+
+
+def unlike_their_siblings(hellos: Sequence[pb.Hello]) -> dict[str, str]:
+    """Each with why. Founders have no member to be compared with."""
+    firsts = {identity(hello): hello for hello in hellos if not hello.replica.rank}
+    pairs = ((hello, firsts[identity(hello)]) for hello in hellos if hello.replica.rank)
+    reasons = {hello.worker: _difference(hello, first.traits, first.total_steps, first.name) for hello, first in pairs}
+    return {worker: reason for worker, reason in reasons.items() if reason}
 
 
 def best_founder(hellos: Sequence[pb.Hello]) -> pb.Hello:

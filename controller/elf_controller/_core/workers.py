@@ -34,5 +34,5 @@ class WorkerState:
         for alert in alerts:
             if alert.number > self.alerts_heard:
                 self.alerts_heard = alert.number
-                outbox.event("error", alert.cause if alert.cause in _ALERTS else "other", alert.reason, self.hello.name)
+                outbox.event("error", alert.cause if alert.cause in _ALERTS else "other", alert.reason, self.hello)
                 outbox.notify([self.hello.worker])

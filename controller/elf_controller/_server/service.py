@@ -39,6 +39,8 @@ class ControllerService:
             "worker's name": hello.name,
             "host": hello.host,
         }
+        if hello.HasField("replica"):
+            names |= {"replica's identity": hello.replica.id, "replica's name": hello.replica.name}
         for what, name in names.items():
             if problem := name_problem(what, name):
                 await context.abort(Code.INVALID_ARGUMENT, problem)
@@ -89,7 +91,7 @@ class ControllerService:
         ]
         if not found:
             await context.abort(Code.NOT_FOUND, f"no running worker is named {request.name[:300]!r}")
-        if len(found) > 1:
+        if len({(runtime.name, min(runtime.job.replica_of(worker))) for runtime, worker in found}) > 1:
             jobs = ", ".join(sorted({runtime.name for runtime, _ in found})[:5])
             await context.abort(Code.FAILED_PRECONDITION, f"{len(found)} workers are named {request.name!r}, in {jobs}")
         runtime, worker = found[0]

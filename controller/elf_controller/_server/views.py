@@ -11,6 +11,7 @@ from elf_controller._core.job import Job
 from elf_controller._core.record import JobRecord, Stage
 from elf_controller._server.runtime import JobRuntime
 from elf_proto import elf_pb2 as pb
+from elf_proto._description import config_in
 
 
 def describe(runtime: JobRuntime) -> pb.JobInfo:
@@ -22,6 +23,7 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
             rank=record.current.ranks.get(worker),
             state=_worker_state(job, worker),
             telemetry=runtime.telemetry(worker),
+            replica=job.workers[worker].hello.replica.name if worker in job.workers else "",
         )
         for worker, name in job.names().items()
     ]
@@ -38,6 +40,7 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
         total_steps=record.total_steps,
         phase=job.phase if job.has_phases else None,
         phase_end=history.phase_end if job.has_phases else 0,
+        config={} if job.is_blank else config_in(record.description),
         shard=record.shard,
         first_shard=record.first_shard,
         workers=workers,

@@ -23,7 +23,11 @@ containers:
     image: {{ required "set image to one that has elf and your script" .Values.image | quote }}
     command: [elf, run]
     args:
-      - --workers={{ max 1 .Values.gpusPerPod }}
+      - --workers={{ int (.Values.gpusPerPod | default .Values.replicaSize | default 1) }}
+      {{- with .Values.replicaSize }}
+      {{- if mod $.Values.gpusPerPod . }}{{ fail "gpusPerPod must be a multiple of replicaSize" }}{{ end }}
+      - --replica-size={{ int . }}
+      {{- end }}
       - --max-restarts={{ int .Values.maxRestarts }}
       - --grace={{ int .Values.gracePeriod }}
       {{- with .Values.initialWorkers }}

@@ -52,6 +52,7 @@ def test_a_real_leader_with_a_name_of_its_own_raises_before_it_saves(script):
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, LEADER + "exited with 1: OSError: no room")
 
 
+@pytest.mark.long
 def test_the_leader_raises_as_it_saves_in_the_last_step(script):
     path = script("""
         import elf, torch

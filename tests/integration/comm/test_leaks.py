@@ -63,6 +63,7 @@ def assert_flat(process):
 
 
 @also_on_fake_nccl
+@pytest.mark.long
 def test_failed_steps_leak_nothing(any_cluster):
     steps = WARM_UP + rounds(any_cluster)
     faults = FaultPlan().on("allreduce", rank=1, outcomes=[False, True] * steps)

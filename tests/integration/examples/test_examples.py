@@ -42,6 +42,7 @@ def finetune_plainly(actor):
 
 
 @pytest.mark.timeout(600)  # the first run downloads the model
+@pytest.mark.long
 def test_the_fine_tunes_losses_are_those_of_one_plain_process(cluster, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(LINES))
     reference = cluster.spawn(finetune_plainly)

@@ -1,24 +1,21 @@
 """examples/pretrain_gpt.py and the very code of docs/streams.md, through kills and joins."""
 
-import gzip
 import json
 import runpy
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 import elf
 from support.regression import assert_close
-from support.scripts import blocks, disturb, relay, run_script
+from support.scripts import TEXTS, blocks, disturb, relay, run_script, write_corpus
 from support.streams import batches
 
 PRETRAIN = Path(__file__).parents[3] / "examples/pretrain_gpt.py"
 FLOAT64 = "import torch; torch.set_default_dtype(torch.float64)\n"
 CODE = blocks("streams.md")
-TEXTS = [topics[name] for name in ("assert", "break", "del", "if", "lambda")]  # from Python's manual
 
 
 def pretrain_plainly(actor, shards, tokenizer):
@@ -35,12 +32,6 @@ def pretrain_plainly(actor, shards, tokenizer):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     return model.state_dict()
-
-
-def write_corpus(folder):
-    for number, text in enumerate(TEXTS):
-        (folder / f"{number}.txt.gz").write_bytes(gzip.compress(text.encode()))
-    return sorted(map(str, folder.glob("*.gz")))
 
 
 def test_the_gpt_has_one_plain_processs_weights(make_cluster, tmp_path, device):

@@ -67,6 +67,7 @@ def train(actor, how):
 
 
 @pytest.mark.parametrize("how", ["by block", "split", "split in warm_up"])
+@pytest.mark.long
 def test_it_overlaps_and_follows_a_change_of_shares(any_cluster, how):
     survivor, _ = any_cluster.start(train, [{}, {("inside", 2): kill}], how)
     model, optimizer = build()

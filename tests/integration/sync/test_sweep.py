@@ -71,6 +71,7 @@ class UpdatesInMicroBatches(InMicroBatches, Updates):
 
 
 @pytest.mark.parametrize("kind", [Layers, LayersInMicroBatches, Updates, UpdatesInMicroBatches])
+@pytest.mark.long
 def test_one_processs_weights_through_kills_a_join_and_a_resume(cluster, kind):
     assert_as_plain_through_a_resume(cluster, kind)
     assert not re.search(r"\[warning\] (?!retrying)", cluster.processes[3].output)

@@ -16,22 +16,14 @@ from support.harness import pause
 from support.regression import SAMPLES, SCHEDULE, assert_close, assert_finished, batches, build, dataset, plain
 
 
-def wrap(actor, how):
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-
+def wrap(actor):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    wrappers = {
-        "DDP": nn.parallel.DistributedDataParallel,
-        "FSDP": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
-        "fully_shard": lambda model: fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))),
-    }
-    model = wrappers[how](nn.Sequential(nn.Linear(5, 1)))
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(5, 1)))
     elf.Trainer(model, torch.optim.SGD(model.parameters()))
 
 
-@pytest.mark.parametrize("how", ["DDP", "FSDP", "fully_shard"])
-def test_a_wrapped_model_is_refused(cluster, how):
-    error = cluster.spawn(wrap, how, env={"GLOO_SOCKET_IFNAME": "lo"}).error()
+def test_a_model_in_ddp_is_refused(cluster):
+    error = cluster.spawn(wrap, env={"GLOO_SOCKET_IFNAME": "lo"}).error()
     assert isinstance(error, elf.UsageError)
     assert "pass the plain model" in str(error)
 

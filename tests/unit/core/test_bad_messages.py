@@ -53,11 +53,12 @@ def disturb(dice, job, worker, now):
             status.built *= worker in job.workers
     action = dice.random()
     if action < 0.2 or worker not in job.workers:
-        job.on_hello(
-            nonsense(dice, pb.Hello, worker=worker, name=worker, total_steps=dice.choice([5] * 9 + [9])),
-            status,
-            now,
-        )
+        hello = nonsense(dice, pb.Hello, worker=worker, name=worker, total_steps=dice.choice([5] * 9 + [9]))
+        if (kind := dice.random()) < 0.6:
+            hello.ClearField("replica")
+        elif kind < 0.9:
+            hello.replica.CopyFrom(pb.Replica(id=dice.choice("ab"), name="a", rank=dice.randrange(2), size=2))
+        job.on_hello(hello, status, now)
     elif action < 0.85:
         job.on_status(worker, status, now)
     elif action < 0.9:

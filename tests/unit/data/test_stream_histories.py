@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import Counter
 from contextlib import ExitStack, closing
+from unittest import mock
 
 import greenlet
 import pytest
@@ -15,7 +16,7 @@ import elf
 from elf._base import codec
 from elf._data.plan import StepPlan
 from elf._data.shares import LoadBalancer
-from elf._data.streams import supply
+from elf._data.streams import packed, supply
 from elf._data.streams.loader import StreamLoader, Surroundings
 from elf._data.streams.source import StreamSource
 from elf_proto._log import get_logger
@@ -173,7 +174,7 @@ def test_any_history_gives_the_same_batches(sizes, lanes, window, seeks, packs, 
         staying = [rank for rank in range(len(job.members)) if rng.random() < 0.7]
         job.change(staying, rng.randint(not staying, max(1, 5 - len(staying))))
 
-    with closing(Job(stream, options, micro_batch_size)) as job:
+    with mock.patch.object(packed, "_CHUNK", 3), closing(Job(stream, options, micro_batch_size)) as job:
         change()
         while not job.members[0].exhausted:
             fault = rng.choice(["none"] * 5 + ["in an exchange", "before the commit", "after it"])

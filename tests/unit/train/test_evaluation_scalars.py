@@ -19,7 +19,7 @@ def evaluate(fn, version=2, length=1000):
     exchange = Mock(side_effect=lambda call, payload: [payload])
     results = Results(fn, 0, CPU)
     evaluation = IndexedEvaluation(Loader(range(length), CPU, {"collate_fn": list}), length, 100, 0, results)
-    evaluation.run(Mock(rank=0, size=1, error=None, version=version, exchange=exchange), lambda: None)
+    evaluation.run(Mock(rank=0, size=1, replica_size=1, error=None, version=version, exchange=exchange), lambda: None)
     return results.totals(), exchange.call_args.args[1]
 
 

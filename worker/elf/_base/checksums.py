@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from elf._base.shards import local
 from elf._base.tensors import as_bytes, dense
 
 _ROW_BYTES = 8 * 1021  # a prime number of words, so that no layer's rows line up with these
@@ -14,8 +15,8 @@ _PACKED = 128
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> int:
-    """One number for all of them, which also changes if elements trade places."""
-    memory = [as_bytes(dense(tensor)) for tensor in tensors if tensor.numel()]
+    """One number for all of them, which also changes if elements trade places. Of a `DTensor` it takes the shard."""
+    memory = [as_bytes(dense(tensor)) for tensor in map(local, tensors) if tensor.numel()]
     small = [data for data in memory if len(data) < _SMALL_BYTES]
     folded = [_fold(torch.cat(small[start : start + _PACKED])) for start in range(0, len(small), _PACKED)]
     folded += [_fold(data) for data in memory if len(data) >= _SMALL_BYTES]

@@ -4,6 +4,7 @@ This is the layout of checkpoint format 1, so it cannot follow torch's pytree, w
 leave out sets, arrays and a state_dict's metadata.
 
 The skeleton's `tree` has plain kinds only. If classes were asked for and there are any, `typed` is that tree with them.
+Of a `DTensor` the list has this process's shard, and the skeleton's `layouts` say how that is cut.
 """
 
 import json
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
+from elf._base.shards import Layout, as_dtensor, is_sharded, layout_of, local
 from elf._base.subclasses import ClassInfo, class_info, restore_class
 from elf._base.tensors import as_bytes, dense, dtype_name, is_plain
 from elf_proto._errors import UsageError
@@ -39,11 +41,12 @@ class Encoded(NamedTuple):
         return Encoded(self.skeleton, [tensor.to("cpu", copy=True) for tensor in self.tensors])
 
 
-def encode(value: Any, name: str = "the value", *, with_classes: bool = False) -> Encoded:
-    encoder = _TypedEncoder(name) if with_classes else _Encoder(name)
+def encode(value: Any, name: str = "the value", *, with_classes: bool = False, with_shards: bool = False) -> Encoded:
+    encoder = (_TypedEncoder if with_classes else _Encoder)(name, with_shards=with_shards)
     try:
         tree = encoder.encode(value, ())
         trees = {"tree": _untyped(tree), "typed": tree} if encoder.typed_objects else {"tree": tree}
+        trees |= {"layouts": encoder.layouts} if encoder.layouts else {}
         return Encoded(json.dumps(trees | {"tensors": encoder.specs}).encode(), encoder.tensors)
     except RecursionError:
         raise UsageError(f"{name} contains itself, or is nested too deeply") from None
@@ -69,17 +72,24 @@ def by_path(encoded: Encoded) -> dict[str, torch.Tensor]:
     return {spec[0]: tensor for spec, tensor in zip(specs, encoded.tensors, strict=True)}
 
 
+def layouts(encoded: Encoded) -> dict[int, Layout]:
+    """Of the tensors that are shards, by their place in the list."""
+    return {int(index): Layout(*each) for index, each in json.loads(encoded.skeleton).get("layouts", {}).items()}
+
+
 def typed_objects(value: Any) -> dict[str, Any]:
     """What in `value` is more than its plain kind, by path."""
-    encoder = _TypedEncoder("the value")
+    encoder = _TypedEncoder("the value", with_shards=True)
     encoder.encode(value, ())
     return encoder.typed_objects
 
 
-def decode(encoded: Encoded, own: Mapping[str, Any] | None = None) -> Any:
-    """Given this process's `own` typed objects, values get their classes back. Otherwise they are plain."""
-    trees = json.loads(encoded.skeleton)
-    return _decode(trees["tree" if own is None or "typed" not in trees else "typed"], encoded.tensors, own or {})
+def decode(encoded: Encoded, own: Mapping[str, Any] | None = None, mesh: Any = None) -> Any:
+    """Given this process's `own` typed objects, values get their classes back; and given a `mesh`, shards do."""
+    trees, tensors = json.loads(encoded.skeleton), list(encoded.tensors)
+    for index, layout in layouts(encoded).items() if mesh else ():
+        tensors[index] = as_dtensor(tensors[index], layout, mesh)
+    return _decode(trees["tree" if own is None or "typed" not in trees else "typed"], tensors, own or {})
 
 
 def fill(encoded: Encoded, device: torch.device, reuse: Mapping[str, torch.Tensor] | None = None) -> Any:
@@ -119,11 +129,12 @@ def _dtype(name: str) -> torch.dtype:
 class _Encoder:
     """Lists and scalars stand for themselves. Any other value is a one-entry object, whose key is its kind."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, with_shards: bool) -> None:
         self.tensors: list[torch.Tensor] = []
         self.specs: list[Any] = []
         self.typed_objects: dict[str, Any] = {}
-        self._name = name
+        self.layouts: dict[int, Layout] = {}
+        self._name, self._with_shards = name, with_shards
         self._seen: dict[Any, int] = {}
 
     def encode(self, value: Any, path: Path) -> Any:
@@ -137,6 +148,9 @@ class _Encoder:
             return value
         if isinstance(value, torch.Tensor) and is_plain(value):
             return {"tensor": self._tensor(dense(value), path)}
+        if self._with_shards and is_sharded(value):
+            self.layouts[index := self._tensor(dense(local(value)), path)] = layout_of(value, self._where(path))
+            return {"tensor": index}
         if isinstance(value, torch.Tensor) and value.is_sparse:
             value = value.coalesce()
             return {"sparse": self.encode([value.indices(), value.values(), list(value.shape)], path)}
@@ -161,10 +175,12 @@ class _Encoder:
             return {"device": str(value)}
         return self._refuse(value, path)
 
+    def _where(self, path: Path) -> str:
+        return self._name + "".join(f"[{key!r}]" for key in path)
+
     def _refuse(self, value: Any, path: Path) -> NoReturn:
-        where = self._name + "".join(f"[{key!r}]" for key in path)
         raise UsageError(
-            f"{where} is a {type(value).__name__}, which elf cannot send or save: "
+            f"{self._where(path)} is a {type(value).__name__}, which elf cannot send or save: "
             "use numbers, strings, bytes, arrays, tensors and plain containers of those"
         )
 
@@ -181,7 +197,7 @@ class _Encoder:
 class _TypedEncoder(_Encoder):
     def encode(self, value: Any, path: Path) -> Any:
         node = super().encode(value, path)
-        if isinstance(value, np.generic) or (info := class_info(value)) is None:
+        if isinstance(value, np.generic) or is_sharded(value) or (info := class_info(value)) is None:
             return node
         attributes = {} if isinstance(value, Enum) else getattr(value, "__dict__", {})
         try:

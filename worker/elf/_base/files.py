@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ from elf._base import forks
 from elf_proto._errors import UsageError
 
 _T = TypeVar("_T")
+Dump = Callable[[Any, BinaryIO], object]  # in place of torch.save
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -57,18 +58,23 @@ def patiently(operation: Callable[[], _T]) -> _T:
     return operation()
 
 
-def save_atomically(value: Any, path: Path) -> None:
+def save_atomically(value: Any, path: Path, dump: Dump | None = None) -> None:
     """What dead writers have left in that folder goes first, if it is old or its room is needed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     stale = time.time() - _STALE_SECONDS
     remove_unless_locked(partial for partial, (_, written) in partial_files(path.parent).items() if written < stale)
     try:
-        patiently(lambda: _save(value, path))
+        patiently(lambda: save_once(value, path, partial_path(path), dump))
     except OSError as error:
         if error.errno not in NO_ROOM or not _make_room(path.parent):
             raise
-        patiently(lambda: _save(value, path))
-    patiently(lambda: _sync_folder(path.parent))
+        patiently(lambda: save_once(value, path, partial_path(path), dump))
+    patiently(lambda: sync_folder(path.parent))
+
+
+def partial_path(path: Path) -> Path:
+    """A new name beside it, under which a file is swept up if its writer dies."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def partial_files(folder: Path) -> dict[Path, tuple[int, float]]:
@@ -114,12 +120,12 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def _save(value: Any, path: Path) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def save_once(value: Any, path: Path, partial: Path, dump: Dump | None = None) -> None:
+    """Writes `partial`, and moves it to `path`."""
     try:
         with partial.open("wb") as file, forks.withheld(file.fileno()):
             _try_lock(file.fileno(), fcntl.LOCK_EX)
-            torch.save(value, file)
+            (dump or torch.save)(value, file)
             file.flush()
             os.fsync(file.fileno())
             partial.replace(path)
@@ -132,7 +138,7 @@ def _save(value: Any, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -62,6 +62,7 @@ class Settings:
     controller_timeout: float
     join_timeout: float
     step_timeout: float
+    replica_size: int = 1  # the processes that shard the model
 
 
 def resolve(
@@ -76,6 +77,7 @@ def resolve(
     controller_timeout: float = 300.0,
     join_timeout: float = 3600.0,
     step_timeout: float = 1800.0,
+    _replica_size: int = 1,
 ) -> Settings:
     require_linux()
     if initial_workers is None:
@@ -87,7 +89,7 @@ def resolve(
     default_job = _environment("ELF_JOB") or _environment("SLURM_JOB_ID") or "default"
     default_name = _environment("ELF_NAME") or f"{socket.gethostname()}-{os.getpid()}"
     settings = Settings(
-        controller=_controller(controller, initial_workers),
+        controller=_controller(controller, initial_workers, _replica_size),
         job=checked_name("job's name", default_job if job is None else _trimmed(job)),
         name=checked_name("worker's name", default_name if name is None else _trimmed(name)),
         device=_device(device),
@@ -97,6 +99,7 @@ def resolve(
         controller_timeout=seconds("controller_timeout", controller_timeout),
         join_timeout=seconds("join_timeout", join_timeout),
         step_timeout=seconds("step_timeout", step_timeout),
+        replica_size=_replica_size,
     )
     tell_launcher(settings.name)
     return settings
@@ -119,7 +122,7 @@ def checked_name(what: str, name: object) -> str:
     return name
 
 
-def _controller(controller: object, initial_workers: int) -> str | None:
+def _controller(controller: object, initial_workers: int, replica_size: int) -> str | None:
     if isinstance(controller, Controller):
         return controller.address
     if controller is not None and not isinstance(controller, str):
@@ -130,9 +133,9 @@ def _controller(controller: object, initial_workers: int) -> str | None:
     advice = "use `elf run`, or start `elf controller` and set ELF_CONTROLLER to its address"
     slurm = "SLURM_STEP_NUM_TASKS" if _environment("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     for variable in ("WORLD_SIZE", slurm, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-        if (count := _environment(variable)) not in (None, "1"):
+        if (count := _environment(variable)) not in (None, "1", str(replica_size if variable == "WORLD_SIZE" else 1)):
             raise UsageError(f"{variable} is {count} but no controller is named, so each would train alone: {advice}")
-    if initial_workers > 1:
+    if initial_workers > replica_size:
         raise UsageError(f"initial_workers is {initial_workers} but no controller is named: {advice}")
     return None
 
@@ -144,6 +147,8 @@ def _device(name: torch.device | str) -> torch.device:
         raise UsageError(f"{name!r} is not a device; elf trains on 'cpu' or 'cuda:N'") from None
     if device.type == "cpu":
         return torch.device("cpu")
+    if device.type == "meta":
+        raise UsageError("elf trains on 'cpu' or 'cuda:N', not on meta: call to_empty, and initialise the weights")
     if device.type != "cuda":
         raise UsageError(f"elf trains on 'cpu' or 'cuda:N', not on {device}")
     if (device.index or 0) >= torch.cuda.device_count():

@@ -22,7 +22,7 @@ class LeaveHandler:
     def __init__(self, leave: Callable[[str], None]) -> None:
         self._leave = leave
         self._received: signal.Signals | None = None
-        self._voluntary = False
+        self.is_voluntary = False
         self._deferring = self._interruptible = False
         self._overdue = self._interrupted = False
         self._to_throw: BaseException | None = None
@@ -55,16 +55,16 @@ class LeaveHandler:
 
     def allow_interrupts(self, allowed: bool) -> None:
         """While the training thread is somewhere that it can be thrown out of."""
-        self._interruptible = allowed and not self._voluntary
+        self._interruptible = allowed and not self.is_voluntary
 
     def leave_voluntarily(self) -> None:
-        self._voluntary = True
+        self.is_voluntary = True
         self._leave("it called leave()")
 
     @property
     def ends_quietly(self) -> bool:
         """Whether the loop of a worker that has left just ends. If not, it raises `exception()`."""
-        return self._voluntary and not self._received
+        return self.is_voluntary and not self._received
 
     def exception(self) -> BaseException:
         if self._received == signal.SIGINT:

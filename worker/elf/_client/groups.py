@@ -8,6 +8,7 @@ from elf._client.rendezvous import RendezvousStore
 from elf._comm.backends.nccl import BUILD_SECONDS
 from elf._comm.faults import FaultPlan
 from elf._comm.group import Group, GroupCallbacks
+from elf._comm.sharded_group import ShardedGroup
 from elf._protocol.member import Member
 from elf_proto import elf_pb2 as pb
 from elf_proto._client import Client
@@ -43,7 +44,8 @@ class GroupPool:
             self._dropped = [group for group in self._dropped if not group.freed()] + [self._live.pop(generation)]
             self._dropped[-1].abort(_why_dropped(member))
         for generation in wanted.keys() - self._live.keys() if self._host else ():
-            group = self._live[generation] = Group(wanted[generation], self._settings, self._faults, self._callbacks)
+            kind = ShardedGroup if self._settings.replica_size > 1 else Group
+            group = self._live[generation] = kind(wanted[generation], self._settings, self._faults, self._callbacks)
             rendezvous = pb.Rendezvous(job=self._settings.job, incarnation=member.incarnation, generation=generation)
             # A little over the lease, so that a host that is cut off from everyone is the controller's to judge.
             group.start(RendezvousStore(self._client, relay, rendezvous, BUILD_SECONDS), self._host, member.lease + 1)

@@ -4,8 +4,8 @@ import math
 import struct
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from elf._base.settings import Settings
 from elf._client.groups import GroupPool
@@ -80,8 +80,11 @@ class Membership:
 
     # Rounds, on the training thread
 
-    def await_group(self, *, training: bool) -> Group | None:
-        """The group of the generation to work in, once it is built. None if there will be none."""
+    def await_group(self, *, training: bool, began: float | None = None, until: float = math.inf) -> Group | None:
+        """The group of the generation to work in, once it is built. None if there will be none.
+
+        At `until` it raises `TimeoutError`. To wait on, call it again with the time when the wait first `began`.
+        """
         member = self.member
 
         def group() -> Group | None:
@@ -98,7 +101,7 @@ class Membership:
                 member.request_rank()
                 self._sync()
             if not (ready := group()):
-                self._wait(lambda: gone() or group() is not None or member.is_behind(self._hello.phase))
+                self._wait(lambda: gone() or group() is not None or member.is_behind(self._hello.phase), began, until)
             if member.is_behind(self._hello.phase) and not gone():
                 member.pass_phase()
                 raise PhaseIsOver
@@ -179,6 +182,15 @@ class Membership:
             self.member.alert(cause, reason)
         self._stream.report_now()
 
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for other processes that is neither in a group nor for the controller."""
+        self._waiting = True
+        try:
+            yield
+        finally:
+            self._waiting = False
+
     # Endings
 
     def leave(self, reason: str) -> None:
@@ -212,9 +224,9 @@ class Membership:
 
     # With the lock held
 
-    def _wait(self, done: Callable[[], bool]) -> None:
+    def _wait(self, done: Callable[[], bool], began: float | None = None, until: float = math.inf) -> None:
         """Waits for something that takes the controller."""
-        began, settings = time.monotonic(), self._settings
+        began, settings = began or time.monotonic(), self._settings
         self._waiting = True
         try:
             while not done():
@@ -223,6 +235,8 @@ class Membership:
                     raise ControllerError(f"gave up after {settings.controller_timeout:g} s: {self._stream.error}")
                 if now - began > settings.join_timeout:
                     raise ElfError(f"the job had no place for this worker after {settings.join_timeout:g} s")
+                if now > until:
+                    raise TimeoutError
                 self._lock.wait(_WAKE_SECONDS)
         finally:
             self._waiting = False

@@ -30,8 +30,8 @@ class JobSpec(NamedTuple):
 class Round(NamedTuple):
     """Work that ends in one ballot: an attempt at a step, an evaluation, a transfer or a save."""
 
-    group: Group  # the processes that hold the same state as this one
-    rank: int  # among all processes that share a batch
+    group: Group
+    rank: int
     world_size: int
     position: Position
     ballots: int
@@ -39,7 +39,10 @@ class Round(NamedTuple):
 
 
 class Participant(Protocol):
-    """`Session` is one process taking part by itself. `leave` is safe anywhere; all else is the training thread's."""
+    """`Session` is one process taking part by itself, and `ReplicaSession` one of several that shard a model.
+
+    `leave` is safe anywhere; all else is the training thread's.
+    """
 
     @property
     def joined(self) -> bool: ...
@@ -59,6 +62,10 @@ class Participant(Protocol):
     @property
     def leaving(self) -> bool: ...
 
+    @property
+    def must_finish(self) -> bool:
+        """Whether `begin` gives no round because another process of its replica is in `finish`."""
+
     def expected_world_size(self) -> int:
         """A guess, before it joins, at how many it will share its first batch with, itself included."""
 
@@ -77,6 +84,15 @@ class Participant(Protocol):
         Only a training round can begin with a change of members, or with its return from an eviction. Only
         that can raise `PhaseIsOver`.
         """
+
+    def meet_siblings(self, group: Group, place: str) -> None:
+        """Before the user's code runs. Either all processes of its replica return, or all raise `CollectiveError`."""
+
+    def any_sibling(self, flag: bool) -> bool:
+        """Ahead of `finish`. Waits for all processes of its replica, and says whether one has passed True."""
+
+    def await_siblings_shards(self, group: Group, seconds: float) -> None:
+        """Ahead of `quit`, with its own shard written. The others may take about that long for theirs."""
 
     def commit(self, round_: Round, position: Position | None = None) -> bool:
         """Holds the ballot, and says whether the round is committed. A training round gives the next `position`.

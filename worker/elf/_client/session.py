@@ -45,6 +45,8 @@ class Session:
     `on_hang` gets the error that is to end the training thread's hang. Without it, the user's code has no deadline.
     """
 
+    must_finish = False
+
     def __init__(
         self,
         settings: Settings,
@@ -106,23 +108,31 @@ class Session:
                 request = pb.ListJobsRequest(job=settings.job)
                 jobs = client.stub.ListJobs(request, timeout=settings.connect_timeout, metadata=client.metadata).jobs
                 members = jobs[0].members
-        return members + 1 if members else settings.initial_workers
+        return members + settings.replica_size if members else settings.initial_workers
 
     def join(self, spec: JobSpec) -> None:
         self._spec, settings, resources = spec, self._settings, self._resources
         if self._newest:
             self._membership.enter_phase(self._hello(settings.initial_workers))
             return
-        address = settings.controller or resources.enter_context(create_controller()).address
-        self._client = resources.enter_context(closing(Client(address)))
+        self._connect()
         forks.in_child(self._disown)
         resources.callback(lambda: self._newest.close(_FREE_SECONDS) if self._newest else None)
         self._gpu = resources.enter_context(closing(GpuHealth(settings.device, self._telemetry)))
         resources.enter_context(closing(Watchdog(self._watch)))
         self._register(settings.initial_workers, settings.connect_timeout)
-        if self.outcome is Outcome.TOO_LATE and spec.goes_further():
+        if self._is_too_late() and spec.goes_further():
             self._membership.close(patience=0)
             self._register(settings.initial_workers, settings.connect_timeout, goes_further=True)
+
+    def _connect(self) -> None:
+        self._client = self._resources.enter_context(closing(Client(self._find_controller())))
+
+    def _find_controller(self) -> str:
+        return self._settings.controller or self._resources.enter_context(create_controller()).address
+
+    def _is_too_late(self) -> bool:
+        return self.outcome is Outcome.TOO_LATE
 
     def is_behind(self, phase: int) -> bool:
         return self._newest is not None and self._member.is_behind(phase)
@@ -217,7 +227,7 @@ class Session:
         if training and self._abort_hangs:  # here, where the state is whole and can be saved
             raise ElfError(_ABORT_HANGS)
         while True:
-            group = self._membership.await_group(training=training)
+            group, verdict = self._await_group(training=training)
             if group is None:
                 self._raise_if_stopped()
                 if not (training and self.outcome is Outcome.EVICTED and not self.leaving):
@@ -225,8 +235,8 @@ class Session:
                 self._rejoin()
                 continue
             try:
-                if self._member.bootstrap:
-                    self._bootstrap(resume=self._member.bootstrap.kind == pb.Verdict.RESUME)
+                if verdict:
+                    self._bootstrap(resume=verdict == pb.Verdict.RESUME)
                 if self._membership.open_generation(group):
                     self._held = None  # what is in memory is about to be overwritten
                 if round_ := self._membership.begin(group):
@@ -236,6 +246,25 @@ class Session:
                 pass
             except OtherPhase as other:
                 self._queue_again(other.phase)
+
+    def _await_group(self, *, training: bool) -> tuple[Group | None, int]:
+        """Also `_bootstrap_kind`."""
+        return self._membership.await_group(training=training), self._bootstrap_kind
+
+    @property
+    def _bootstrap_kind(self) -> int:
+        """START or RESUME if this member has yet to set the job's state up, and otherwise 0."""
+        verdict = self._member.bootstrap
+        return verdict.kind if verdict else 0
+
+    def meet_siblings(self, group: Group, place: str) -> None:
+        """It has none."""
+
+    def any_sibling(self, flag: bool) -> bool:
+        return flag
+
+    def await_siblings_shards(self, group: Group, seconds: float) -> None:
+        pass
 
     def _bootstrap(self, *, resume: bool) -> None:
         position = self._spec.bootstrap(self._held.position if self._held else None)

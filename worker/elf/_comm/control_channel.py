@@ -48,10 +48,10 @@ class PeerAddress(NamedTuple):
 
 def published_address(store: Store, rank: int) -> PeerAddress:
     """Returns once that rank listens."""
-    return PeerAddress(*json.loads(store.get(_key(rank))))
+    return PeerAddress(*json.loads(store.get(address_key(rank))))
 
 
-def _key(rank: int) -> str:
+def address_key(rank: int) -> str:
     return f"mesh/{rank}"
 
 
@@ -80,14 +80,14 @@ class ControlChannel:
         # After a failure it stays open until `close`, or peers would be refused and blame this rank's address.
         self._listener = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
         self._listener.setblocking(False)
-        store.set(_key(self._rank), json.dumps([host, self._listener.getsockname()[1], self._ticket.hex()]))
+        store.set(address_key(self._rank), json.dumps([host, self._listener.getsockname()[1], self._ticket.hex()]))
 
     def find_peers(self, store: Store, host: str) -> dict[int, PeerAddress]:
         """The ranks that this one dials, in the order of the rounds. It is all that `connect` asks of the store."""
         if not self._listener:
             self.listen(store, host)
         peers = [(self._rank - distance) % self._size for distance in self._distances]
-        store.multi_get([_key(peer) for peer in peers])  # in one call
+        store.multi_get([address_key(peer) for peer in peers])  # in one call
         return {peer: published_address(store, peer) for peer in peers}
 
     def connect(self, store: Store, host: str, patience: float) -> None:
@@ -251,6 +251,13 @@ class ControlChannel:
         """Raises if a neighbour is lost. For use while waiting on the back end, which may never notice."""
         for round_ in self._incoming:
             self._receive(round_)
+
+    def has_lost_peer(self) -> bool:
+        """Whether a neighbour has closed its end. It reads nothing, so another thread may be using the channel."""
+        poller = select.poll()
+        for connection in self._incoming.values():
+            poller.register(connection, select.POLLRDHUP)
+        return bool(poller.poll(0))
 
     def interrupt(self) -> None:
         """Wakes whoever waits, here and on the neighbours. What was sent is still delivered."""

@@ -63,7 +63,7 @@ class Group:
     ) -> None:
         self.generation, self.rank = assignment.generation, assignment.rank
         self.size, self.holders = assignment.size, assignment.holders
-        self.name, self.device = settings.name, settings.device
+        self.name, self.device, self.replica_size = settings.name, settings.device, settings.replica_size
         self.created = time.monotonic()
         self.ready = False
         self.version = VERSION
@@ -78,6 +78,10 @@ class Group:
         self._in_use = threading.RLock()  # keeps the channel's descriptors from being closed under a wait
         self._broken, self._aborted = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
+
+    @property
+    def replicas(self) -> int:
+        return self.size // self.replica_size
 
     @property
     def state_senders(self) -> dict[int, int]:
@@ -148,12 +152,15 @@ class Group:
             load_backend(self.device)
             if self.version > 1:  # the back end's build cannot be interrupted, so enter it only when all are ready
                 self._channel.allgather(b"")
-            self._backend = build_backend(store, self.rank, self.size, host, self._settings)
+            self._backend = self._build_backend(store, host)
         except (ElfError, TimeoutError, PeerLost):  # the store's or the channel's
             raise
         except Exception as error:
             self._channel.probe()  # if a peer is lost, that is the cause
             raise BuildError(error) from None
+
+    def _build_backend(self, store: Store, host: str) -> Backend | None:
+        return build_backend(store, self.rank, self.size, host, self._settings)
 
     # Failures
 
@@ -320,7 +327,7 @@ class Group:
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         thread = threading.Thread(
             target=self._run_transfer,
-            args=(direction, tensors, peer, stream, done),
+            args=(direction, tensors, peer // self.replica_size, stream, done),
             name="elf-transfer",
             daemon=True,
         )

@@ -139,6 +139,13 @@ class IndexedSource:
     def begin_at(self, step: int, samples: int) -> None:
         self._cursor, self._planned = Cursor(step, samples=samples, first_step=step), None
 
+    @property
+    def start(self) -> int:
+        return self._schedule.skips.start
+
+    def start_at(self, step: int) -> None:
+        self._schedule.skips.start, self._planned = step, None
+
     def state_dict(self) -> dict[str, Any]:
         return self._cursor._asdict()
 
@@ -159,7 +166,8 @@ class IndexedSource:
         """This member's parts from there to the phase's end, if its share stays as it is."""
         schedule, idle = self._schedule, 0
         while idle < _IDLE_STEPS and not schedule.is_over(cursor := schedule.upcoming(cursor)):
-            parts = balancer.share(size := schedule.size(cursor)).parts
+            share = balancer.share(size := schedule.size(cursor))
+            parts = [*share.parts, *share.fillers]
             yield from (self._request(cursor, part) for part in parts[skip:])
             cursor, skip, idle = schedule.after(cursor, size), 0, 0 if parts else idle + 1
 

@@ -12,11 +12,15 @@ _LEAST_SPEED = 1 / 8  # of the fastest, so that a member that was held up once i
 
 
 class Share(NamedTuple):
-    """One member's parts of a batch, as ranges of places in it. `first` and `total` count all members' parts."""
+    """One member's parts of a batch, as ranges of places in it. `first` and `total` count all members' parts.
+
+    `fillers` follow them, so that all processes of a replica run as many passes. They count for nothing.
+    """
 
     parts: list[range]
     first: int
     total: int
+    fillers: Sequence[range] = ()
 
 
 def even_share(count: int, rank: int, world_size: int) -> range:
@@ -25,14 +29,22 @@ def even_share(count: int, rank: int, world_size: int) -> range:
     return range(start, start + each + (rank < extra))
 
 
+def siblings(rank: int, replica_size: int) -> range:
+    """The ranks of its replica."""
+    return range(first := rank - rank % replica_size, first + replica_size)
+
+
 class LoadBalancer:
     """One generation's division. Every member feeds it the same measurements, so all reach the same result."""
 
-    def __init__(self, rank: int, ranks: Sequence[int], micro_batch_size: int | None, *, balance: bool) -> None:
+    def __init__(
+        self, rank: int, ranks: Sequence[int], micro_batch_size: int | None, *, balance: bool, replica_size: int = 1
+    ) -> None:
         """The batch is divided among `ranks`. A member that is not one of them gets nothing."""
+        self._replica_size = replica_size
         self._rank, self._ranks = ranks.index(rank) if rank in ranks else None, ranks
         self._world_size, self._micro_batch_size = len(ranks), micro_batch_size
-        self._balance = balance and len(ranks) > 1
+        self._balance = balance and len(ranks) > replica_size
         self._bounds: list[float] | None = None  # running totals of the members' fractions
         self._edges: dict[int, list[int]] = {}  # the same in whole units, for each size of batch
         self._seconds: list[float] = []
@@ -45,13 +57,26 @@ class LoadBalancer:
             return Share([], 0, units if self._micro_batch_size else min(self._world_size, batch_size))
         mine = self._units(units, self._rank)
         if self._micro_batch_size:
-            return Share([range(i * unit, min(i * unit + unit, batch_size)) for i in mine], mine.start, units)
-        return Share([mine] if mine else [], self._rank, min(self._world_size, batch_size))
+            share = Share([range(i * unit, min(i * unit + unit, batch_size)) for i in mine], mine.start, units)
+        else:
+            share = Share([mine] if mine else [], self._rank, min(self._world_size, batch_size))
+        if self._replica_size == 1:
+            return share
+        filler = share.parts[-1] if share.parts else range(batch_size)[:unit]
+        return share._replace(fillers=[filler] * (self._passes(units, self._rank) - len(share.parts)))
+
+    def _passes(self, count: int, rank: int) -> int:
+        """The most parts that a process of that rank's replica has."""
+        most = max(len(self._units(count, each)) for each in siblings(rank, self._replica_size))
+        return most if self._micro_batch_size else min(most, 1)
 
     def spans(self, batch_size: int) -> dict[int, range]:
-        """Every member's places in the batch, by rank."""
+        """Every member's places in the batch, by rank. Those of one that has only fillers are another's too."""
         unit = self._micro_batch_size or 1
-        units = (self._units(-(-batch_size // unit), place) for place in range(self._world_size))
+        count = -(-batch_size // unit)
+        units = (
+            self._units(count, place) or range(min(self._passes(count, place), 1)) for place in range(self._world_size)
+        )
         return {
             rank: range(batch_size)[u.start * unit : u.stop * unit] for rank, u in zip(self._ranks, units, strict=True)
         }
@@ -84,7 +109,9 @@ class LoadBalancer:
         before = [self._units(count, rank) for rank in range(self._world_size)]
         if not all(before):
             return False
-        speeds = [len(units) / pace for units, pace in zip(before, paces, strict=True)]
+        # Siblings wait for each other, so they have one speed.
+        replicas = (siblings(rank, self._replica_size) for rank in range(self._world_size))
+        speeds = [statistics.fmean(len(before[r]) for r in each) / max(paces[r] for r in each) for each in replicas]
         ideal = count / sum(speeds)
         # Part of a step's time does not shrink with the share, so each change gets one correction.
         correcting, self._correct_next = self._correct_next, False

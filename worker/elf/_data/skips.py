@@ -17,6 +17,7 @@ class Skips:
     """Kept as runs of consecutive steps, so that a long range costs nothing."""
 
     def __init__(self, indices: Any) -> None:
+        self.start = 0  # all steps before it are skipped too
         self._runs: list[range] = []
         for run in sorted(_runs(() if indices is None else indices), key=lambda each: each.start):
             if self._runs and run.start <= self._runs[-1].stop:
@@ -27,6 +28,7 @@ class Skips:
 
     def next_kept(self, step: int) -> int:
         """That step, or the first after it that is not skipped."""
+        step = max(step, self.start)
         place = bisect.bisect_right(self._starts, step)
         return max(step, self._runs[place - 1].stop) if place else step
 

@@ -64,12 +64,12 @@ class Member:
         # What the controller has said.
         self.incarnation = ""
         self.lease = 0.0
-        self.disband = False
+        self.disband = self.knows_replica = False
         self.jobs_phase = 0
         self.go: RankAssignment | None = None
         self.verdict: pb.Verdict | None = None
         self.dismissal: pb.Dismissal | None = None
-        # A START or RESUME that made this member rank 0, until it has set the job's state up.
+        # A START or RESUME that made this member a holder, until it has set the job's state up.
         self.bootstrap: pb.Verdict | None = None
         self._first_shard = 0
         self._vote: Position | None = None  # where the job stands if the open ballot commits
@@ -151,7 +151,7 @@ class Member:
 
     def on_orders(self, orders: pb.Orders, *, busy: bool = False) -> None:
         """`busy` says whether the training thread is in the user's code, as opposed to waiting for its peers."""
-        self.lease = orders.lease_seconds
+        self.lease, self.knows_replica = orders.lease_seconds, orders.knows_replica
         self._alerts = [alert for alert in self._alerts if alert.number > orders.alerts_heard]
         if not orders.HasField("dismissal"):  # which may come from a job that has taken this one's name
             self.incarnation = orders.incarnation
@@ -185,7 +185,7 @@ class Member:
     def _on_verdict(self, verdict: pb.Verdict) -> None:
         if self._vote is not None and self.ballots == verdict.ballots - 1:
             self._commit(self._vote)
-        if verdict.kind in (pb.Verdict.START, pb.Verdict.RESUME) and verdict.seat.rank == 0:
+        if verdict.kind in (pb.Verdict.START, pb.Verdict.RESUME) and verdict.seat.rank < verdict.seat.holders:
             self.bootstrap, self.holder = verdict, True
         self.verdict, self._vote = verdict, None
         self._enter(verdict.seat)

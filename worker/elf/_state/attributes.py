@@ -111,6 +111,11 @@ def changed_names(before: Values, now: Values) -> list[str]:
     ]
 
 
+def keys_in(state: Any) -> set[Any]:
+    """At any depth."""
+    return set(state).union(*map(keys_in, state.values())) if isinstance(state, Mapping) else set()
+
+
 def _is_large_tensor(value: Any) -> bool:
     return isinstance(value, _Other) and value.is_tensor
 
@@ -148,7 +153,7 @@ def _summary(value: Any) -> Any:
         if value.numel() <= _MOST_ITEMS:
             return _Tensor(repr(value.tolist()))
         return _Other(id(value), 0 if value.is_inference() else value._version, is_tensor=True)
-    return _Other(id(value))
+    return _Other(hash(value) if isinstance(value, torch.device) else id(value))
 
 
 def _is_plain(value: Any) -> bool:

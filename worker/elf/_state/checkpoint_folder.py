@@ -1,18 +1,24 @@
-"""A folder of checkpoints. Each is one file with a name of its own, and the one with the highest step counts."""
+"""A folder of checkpoints. Each has a name of its own, and the one with the highest step counts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
 from elf._base.codec import Encoded
 from elf._base.files import NO_ROOM
-from elf._state.checkpoint_files import Damaged, list_files, new_file, read_file, remove_files, write_file
+from elf._state.archives import Damaged
+from elf._state.checkpoint_files import list_files, new_file, remove_files, write_file
 from elf._state.health import Health, health_of
+from elf._state.readers import ALONE, Readers
+from elf._state.sharded_files import has_shard, publish, remove_unpublished, write_shard
 from elf_proto._checkpoints import Checkpoint
 from elf_proto._errors import CheckpointError
+
+_T = TypeVar("_T")
 
 KEEP = 3
 
@@ -29,13 +35,15 @@ class CheckpointFolder:
         own = (file for file in list_files(self._path) if file.run_id == run_id)
         return any((file.step, file.is_at_break) >= (step, at_break) for file in own)
 
-    def read_newest(self, after: int = -1, until: float = math.inf) -> tuple[Encoded | None, set[Path]]:
+    def read_newest(
+        self, after: int = -1, until: float = math.inf, readers: Readers = ALONE
+    ) -> tuple[Encoded | None, set[Path]]:
         """Of those between the two steps. Also returns the damaged files that it passed over."""
         damaged: set[Path] = set()
-        while files := [f for f in list_files(self._path) if after < f.step <= until and f.path not in damaged]:
+        while files := [f for f in readers.files(self._path) if after < f.step <= until and f.path not in damaged]:
             file = files[0]
             try:
-                state = read_file(file.path)
+                state = readers.read(file.path)
             except Damaged as error:
                 self._log.warning("damaged checkpoint, trying the one before", path=str(file.path), reason=str(error))
                 damaged.add(file.path)
@@ -49,26 +57,45 @@ class CheckpointFolder:
         return None, damaged
 
     def write(self, step: int, run_id: str, state: Encoded, at_break: bool = False) -> Path:
-        if others := {file.run_id for file in list_files(self._path)} - {run_id}:
-            raise CheckpointError(f"{self._path} holds the checkpoints of run {min(others)}: one job a folder")
         file = new_file(self._path, step, run_id, at_break=at_break)
+        self._write(file, lambda: write_file(file, state))
+        self._known[file] = health_of(state)
+        return self._tidy_up(file)
+
+    def write_shard(self, file: Checkpoint, state: Encoded, rank: int, size: int) -> Path | None:
+        """Unless a counterpart has. Returns the checkpoint's path if that shard was its last."""
+
+        def write() -> bool:
+            if not has_shard(file.path, rank):
+                write_shard(file.path, state, rank, size)
+            return publish(file.path, size)
+
+        if not self._write(file, write):
+            return None
+        remove_unpublished(self._path, before=file.step)
+        return self._tidy_up(file)
+
+    def _write(self, file: Checkpoint, write: Callable[[], _T]) -> _T:
+        if others := {each.run_id for each in list_files(self._path)} - {file.run_id}:
+            raise CheckpointError(f"{self._path} holds the checkpoints of run {min(others)}: one job a folder")
         try:
-            self._write_making_room(file, state)
+            return self._making_room(write)
         except (OSError, RuntimeError) as error:
             raise CheckpointError(f"cannot write {file.path}: {error}") from None
-        self._known[file] = health_of(state)
+
+    def _tidy_up(self, file: Checkpoint) -> Path:
         self._prune(self._keep)
         self._warn_unless_finite("wrote a checkpoint whose weights are not finite", file)
         return file.path
 
-    def _write_making_room(self, file: Checkpoint, state: Encoded) -> None:
+    def _making_room(self, write: Callable[[], _T]) -> _T:
         try:
-            write_file(file, state)
+            return write()
         except OSError as error:
             # On a volume with room for just `keep`, the file that this one replaces must go first; but never the last.
             if error.errno not in NO_ROOM or not self._prune(self._keep and max(self._keep - 1, 1)):
                 raise
-            write_file(file, state)
+            return write()
 
     def _prune(self, keep: int | None) -> bool:
         """Says whether a checkpoint was removed. A failure here does not undo the write."""
@@ -99,7 +126,7 @@ class CheckpointFolder:
         if (health := self._known.get(file)) is None:
             health = Health.DAMAGED
             with suppress(Damaged):
-                if state := read_file(file.path):
+                if state := ALONE.at_a_glance().read(file.path):
                     health = health_of(state)
             self._known[file] = health
         return health

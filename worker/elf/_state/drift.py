@@ -2,19 +2,28 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
 from structlog.typing import FilteringBoundLogger
 
 from elf._base.checksums import digest, word_sums
 from elf._comm.group import Group
+from elf._data.shares import siblings
 from elf._state.training_state import TrainingState
 
 _TENSORS_SHOWN = 5
 
 
+def differ(digests: Sequence[Hashable], group: Group) -> bool:
+    """Takes one for each rank, and compares those of counterparts."""
+    return any(len(set(digests[shard :: group.replica_size])) > 1 for shard in range(group.replica_size))
+
+
 class DriftCheck:
-    """In a group of version 1, members sum their parameters' words, and believe rank 0."""
+    """A replica is sound or drifted as a whole.
+
+    In a group of version 1, members sum their parameters' words, and believe rank 0.
+    """
 
     def __init__(
         self,
@@ -34,7 +43,7 @@ class DriftCheck:
         """Compares the first `holders` ranks. Returns a sound sender for each that has drifted, and for the rest."""
         if holders > 1 and group.version > 1:
             own = b"%d" % self.digest(group) if group.rank < holders else b""
-            if len(set(group.exchange("a digest of weights", own)[:holders])) > 1:
+            if differ(group.exchange("a digest of weights", own)[:holders], group):
                 return self.senders_after_difference(group, holders)
         return {rank: rank % holders for rank in range(holders, group.size)}
 
@@ -46,14 +55,15 @@ class DriftCheck:
         names, checksums = zip(*map(json.loads, group.exchange("a comparison of weights", message)), strict=True)
         alike = defaultdict(list)
         for rank in range(holders):
-            alike[tuple(checksums[rank])].append(rank)
+            alike[tuple(tuple(checksums[each]) for each in siblings(rank, group.replica_size))].append(rank)
         sound = max(alike.values(), key=len) if group.version > 1 else [0]  # of equal sets, the oldest member's
-        source, reference = sound[0], checksums[sound[0]]
-        drifted = [rank for rank in range(holders) if checksums[rank] != reference]
+        source, drifted = sound[0], sorted(set(range(holders)).difference(sound))
         for rank in drifted if group.rank == source else set(drifted) & {group.rank}:
+            reference = checksums[source + rank % group.replica_size]
             tensors = [name for name, a, b in zip(weights, checksums[rank], reference, strict=False) if a != b]
             where = {"drifted": names[rank], "tensors": ", ".join(tensors[:_TENSORS_SHOWN]), "count": len(tensors)}
-            self._log.warning("weights have drifted, and are being repaired", **where, source=names[source])
+            if tensors or group.replica_size == 1:
+                self._log.warning("weights have drifted, and are being repaired", **where, source=names[source])
         has_majority = 2 * len(sound) > holders
         if has_majority and group.rank in drifted:
             self._on_outvoted()  # or after a death in the repair, its weights could win a tie

@@ -2,7 +2,7 @@
 
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
@@ -22,11 +22,14 @@ from elf._comm.group import Group
 from elf._comm.transfer import send_value
 from elf._data.source import BatchSource
 from elf._protocol.member import Position
-from elf._state.attributes import Values, changed_names
+from elf._state.attributes import Values, changed_names, keys_in
+from elf._state.checkpoint_files import list_files
 from elf._state.checkpoints import Checkpointer
 from elf._state.fit import Phase, change_in_data, check_fit, goes_further, is_over, saved_fingerprints
 from elf._state.history import PhaseHistory
+from elf._state.resharding import for_this_process
 from elf._state.resume import Resume, Saved, Summary
+from elf._state.sharded_files import unsharded_digests, unshared_tensor
 from elf._state.training_state import Settings, TrainingState
 from elf._sync.context import StepResult
 from elf_proto import elf_pb2 as pb
@@ -64,6 +67,9 @@ class StateManager:
     ) -> None:
         self.training, self.portable = training, portable
         self.run_id = ""
+        self.config: Mapping[str, str] = {}  # the user's part of the description
+        self.start = 0  # the step that the script's own weights are at
+        self._lineage = ""  # of a sharded state: new at each start or resume, after which steps may be done again
         self.sample_weight: float | None = None  # None until a step of this phase is committed
         self.samples: Sequence[pb.Trait] = ()  # fingerprints of this worker's data
         self.times_restored = 0
@@ -104,6 +110,10 @@ class StateManager:
         return self._condition is _Condition.CURRENT
 
     @property
+    def has_checkpoints(self) -> bool:
+        return self._checkpointer is not None
+
+    @property
     def _is_current(self) -> bool:
         return self.is_held and not self.is_between_phases
 
@@ -115,7 +125,7 @@ class StateManager:
             self.check_portable()
         else:
             self.training.begin()
-            self.description = self.training.describe() | source.describe()
+            self.description = {**self.training.describe(), **source.describe(), **self.config}
         source.begin_at(*self._next_start)
         self.phase, self._source = Phase(self._next_phase, source, final, seed), source
         if self._history:
@@ -240,11 +250,22 @@ class StateManager:
         if self.portable:
             self.training.check_encodable()
 
+    def check_savable(self) -> None:
+        """A collective, so only where siblings have met."""
+        if not (self._checkpointer and (sharding := self.training.sharding)):
+            return
+        if obstacle := unshared_tensor(sharding.exchange(unsharded_digests(self.training.encoded()))):
+            raise UsageError(obstacle)
+
     # Getting it
 
     def bootstrap(self, _held: Position | None) -> Position | None:
         """Sets the job up from memory or the newest checkpoint, whichever is further. None if there is neither."""
         source, phase = self._source, self.phase
+        if sharding := self.training.sharding:
+            self._lineage = self._new_name()[:8]
+            if len(set(sharding.exchange(f"{self._condition.name} at {source.step}"))) > 1:
+                self.distrust()  # a transfer has reached only some shards
         if saved := self._resume.read(source.step if self._condition in (_Condition.CURRENT, _Condition.READ) else -1):
             check_fit(phase, self.description, summary := Summary.of(saved))
             if is_over(phase, summary):
@@ -261,19 +282,23 @@ class StateManager:
                 "worker's own weights: start it again"
             )
         elif self._condition is _Condition.FRESH:
-            self.run_id = _new_run_id()
-            return None
+            self.training.require_same_on_siblings()
+            self.run_id = self._new_name()
+            if not self.start:
+                return None
+            source.start_at(self.start)
         return Position(source.step, source.samples)
 
     def _load(self, saved: Saved, summary: Summary) -> None:
         assert self._history
-        values = self._decode(codec.copy_into(saved.state, self.training.device, self._overwrite()))
+        state = for_this_process(saved.state, self.training)
+        values = self._decode(codec.copy_into(state, self.training.device, self._overwrite()))
         self._restore(self._history.loadable(values), live=False)
         self._condition = _Condition.PARTIAL  # in case the script's settings cannot be applied
         self._history.resume(values)
         self._condition = _Condition.CURRENT
         if saved.is_fork:
-            self.run_id = _new_run_id()
+            self.run_id = self._new_name()
             self._log.info("a new run starts from a checkpoint", step=self.step, resume_from=str(saved.where))
         else:
             self._log.info("resumed from a checkpoint", step=self.step, folder=str(saved.where))
@@ -288,6 +313,7 @@ class StateManager:
         """Each rank in `senders` gets the state from the rank that it maps to. No other member's state is touched."""
         if received := send_value(group, senders, lambda: self._capture(live=True), self._overwrite):
             self._restore(values := self._decode(received), live=True)
+            self._lineage = values.get("lineage", "")
             if self._history and values.get("phases"):
                 self._history.entries = values["phases"]
 
@@ -301,12 +327,14 @@ class StateManager:
         return self.training.reusable()
 
     def _decode(self, state: Encoded) -> dict[str, Any]:
-        values: dict[str, Any] = codec.decode(state, self.training.own_objects())
+        sharding = self.training.sharding
+        values: dict[str, Any] = codec.decode(state, self.training.own_objects(), sharding and sharding.mesh)
         return values
 
     def _restore(self, values: Mapping[str, Any], *, live: bool) -> None:
         self.training.load_state_dict(values, live=live)
         self._source.load_state_dict(values)
+        self._source.start_at(values.get("start", 0))
         self.run_id, self.sample_weight = values["run_id"], values["sample_weight"]
         self.times_restored += 1
         self._before_forward, self._resumed_within_step = None, values.get("within_step", False)
@@ -316,21 +344,30 @@ class StateManager:
 
     def save_in_background(self) -> None:
         if self._checkpointer:
-            self._checkpointer.write_in_background(self._source.step, self.run_id, self._capture())
+            self._checkpointer.write_in_background(self._source.step, self.run_id, self._capture(), self._lineage)
 
     def ensure_saved(self, *, final: bool) -> None:
         """`final` is for the end of the job, or of a phase."""
         if self._checkpointer and self._is_current and self._source.step:
-            capture = partial(self._capture, settings=None if final else self._at_step_start, is_end=final)
+            settings = None if final else self._at_step_start
+            capture = partial(self._capture, settings=settings, is_end=final)
+            # Within a step the user may have swapped other weights in, so such shards must not complete another's.
+            lineage = self._lineage and self._lineage + "w" * bool(settings)
             at_break = (final or self._has_broken_out) and not (self.phase.final or self._source.exhausted)
-            self._checkpointer.ensure(self._source.step, self.run_id, capture, at_break=at_break)
+            self._checkpointer.ensure(self._source.step, self.run_id, capture, at_break=at_break, lineage=lineage)
 
-    def rescue(self) -> Path | None:
-        """Writes a checkpoint to the working or the temporary directory, and returns its folder."""
+    def rescue(self, await_siblings: Callable[[], object]) -> Path | None:
+        """Writes a checkpoint to the working or the temporary directory, and returns its folder if it is whole."""
+        folder = self._save_elsewhere()
+        await_siblings()
+        return folder if folder and list_files(folder) else None
+
+    def _save_elsewhere(self) -> Path | None:
         for parent in (Path.cwd, tempfile.gettempdir):
             with suppress(CheckpointError, UsageError, OSError, RuntimeError):
-                elsewhere = Checkpointer(Path(parent(), f"elf-rescue-{self.run_id}"), self._log, lambda: None)
-                elsewhere.ensure(self._source.step, self.run_id, self._capture)
+                folder = Path(parent(), f"elf-rescue-{self.run_id}")
+                elsewhere = Checkpointer(folder, self._log, lambda: None, sharding=self.training.sharding)
+                elsewhere.ensure(self._source.step, self.run_id, self._capture, lineage=self._lineage)
                 return elsewhere.folder
         return None
 
@@ -343,8 +380,9 @@ class StateManager:
         values["extras"]["model"] |= self._at_break
         if settings:
             values["state"], values["within_step"] = values["state"] | settings.holders(), True
-        for name in left:
-            advice = "if it is more than a cache, make it a buffer or put it in state="
+        in_state = keys_in(values["state"]) if left else set()
+        for name in (each for each in left if each.rpartition(".")[2] not in in_state):
+            advice = "if it is more than a cache, make it a buffer or put it in state=, under its name"
             self._warnings.once("an attribute has changed, and is neither sent nor saved", advice, attribute=name)
         run: dict[str, Any] = {
             "run_id": self.run_id,
@@ -356,8 +394,11 @@ class StateManager:
         if not (live or source.exhausted):
             is_end |= self._has_broken_out
             values |= {"ended_early": True} if is_end else {"next_batch": source.upcoming().description}
-        return codec.encode(values | source.state_dict() | run, "the job's state", with_classes=True)
+        run |= {"lineage": self._lineage} if live and self._lineage else {}
+        run |= {"start": source.start} if source.step < source.start else {}
+        values |= source.state_dict() | run
+        return codec.encode(values, "the job's state", with_classes=True, with_shards=bool(training.sharding))
 
-
-def _new_run_id() -> str:
-    return uuid.uuid4().hex[:12]
+    def _new_name(self) -> str:
+        own, sharding = uuid.uuid4().hex[:12], self.training.sharding
+        return str(sharding.exchange(own)[0]) if sharding else own

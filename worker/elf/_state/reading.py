@@ -11,9 +11,12 @@ from elf._base import codec
 from elf._base.codec import Encoded
 from elf._base.files import local_path
 from elf._base.settings import whole_number
-from elf._state.checkpoint_files import Damaged, list_files, read_file
+from elf._state.archives import Damaged
+from elf._state.checkpoint_files import list_files
 from elf._state.checkpoint_folder import CheckpointFolder
-from elf_proto._checkpoints import Checkpoint, one_a_step
+from elf._state.readers import ALONE, Readers
+from elf._state.resharding import whole
+from elf_proto._checkpoints import SHARDED, Checkpoint, one_a_step
 from elf_proto._errors import CheckpointError, UsageError
 from elf_proto._log import get_logger
 
@@ -43,15 +46,17 @@ def load_checkpoint(
     except CheckpointError:
         local_path("the checkpoints' folder", given)  # only now, since older releases took a URL for a path
         raise
-    checkpoint: dict[str, Any] = codec.fill(state, torch.device("cpu"))
+    checkpoint: dict[str, Any] = codec.fill(whole(state), torch.device("cpu"))
     return checkpoint
 
 
-def read_checkpoint(path: Path, log: FilteringBoundLogger, step: int | None = None) -> Encoded:
-    if path.is_file():
-        return _read_one(path, step)
+def read_checkpoint(
+    path: Path, log: FilteringBoundLogger, step: int | None = None, readers: Readers = ALONE
+) -> Encoded:
+    if path.is_file() or (path.suffix == SHARDED and path.is_dir() and not list_files(path)):
+        return _read_one(path, step, readers)
     folder = CheckpointFolder(path, log)
-    state, damaged = folder.read_newest() if step is None else folder.read_newest(step - 1, step)
+    state, damaged = folder.read_newest(readers=readers) if step is None else folder.read_newest(step - 1, step)
     if state:
         return state
     if damaged:
@@ -63,9 +68,9 @@ def read_checkpoint(path: Path, log: FilteringBoundLogger, step: int | None = No
     raise CheckpointError(f"{path} has no checkpoint of step {step}, only of {', '.join(steps)}")
 
 
-def _read_one(path: Path, step: int | None) -> Encoded:
+def _read_one(path: Path, step: int | None, readers: Readers) -> Encoded:
     try:
-        state = read_file(path)
+        state = readers.read(path)
     except Damaged as error:
         raise CheckpointError(f"{path} is damaged, or is not one of elf's checkpoints: {error}") from None
     if state is None:

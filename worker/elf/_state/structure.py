@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from elf._base.fsdp import Sharding
+
 _LAYOUT = operator.attrgetter("shape", "dtype")
 _ADVICE = "make it before the Trainer, and leave it frozen or unused until it is wanted"
 
@@ -16,8 +18,8 @@ _ADVICE = "make it before the Trainer, and leave it frozen or unused until it is
 class Structure:
     """A parameter's index in `parameters` is the same on every member, and passes to whatever replaces it."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], sharding: Sharding | None = None) -> None:
+        self._model, self._optimizers, self._sharding = model, optimizers, sharding
         self.parameters: list[torch.Tensor] = []
         self.names: list[str] = []
         self.outside: list[int] = []  # those that only an optimizer has, such as a loss's temperature
@@ -55,6 +57,8 @@ class Structure:
 
     def refresh(self) -> None:
         """Follows any change. This runs in every step."""
+        if self._sharding:
+            self._sharding.reshard()
         if self._signature() != self._seen:
             self._scan()
 
@@ -65,6 +69,8 @@ class Structure:
         return list(map(id, members)), optimized, list(map(len, self._buffer_dicts)), layouts
 
     def _scan(self) -> None:
+        if self._sharding:
+            self._sharding.reshard()
         named = dict(self._model.named_parameters())
         in_model, known = set(named.values()), set(self.parameters)
         for index, (name, parameter) in enumerate(zip(self.names, self.parameters, strict=True)):

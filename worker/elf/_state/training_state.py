@@ -13,6 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from elf._base import codec
 from elf._base.checksums import digest, word_sums
+from elf._base.fsdp import sharding_of
+from elf._base.shards import is_sharded, layout_of, local
 from elf._base.tensors import dtype_name, is_plain
 from elf._state.aliases import Aliases
 from elf._state.attributes import Attributes, Values, changed_names, snapshot
@@ -20,7 +22,7 @@ from elf._state.bags import mark, rewind
 from elf._state.modules import ModuleState
 from elf._state.optimizers import load_optimizer, regroup
 from elf._state.structure import Structure
-from elf._state.validation import check_model, check_options, device_of
+from elf._state.validation import check_model, check_options, check_sharded, device_of
 from elf._sync.bucketed import dense_trainable
 from elf_proto._errors import UsageError
 
@@ -64,16 +66,27 @@ class TrainingState:
         self._several_optimizers = isinstance(optimizer, Sequence)
         check_options(self.optimizers, state, scaler)
 
-        self.structure = Structure(self.model, self.optimizers)
+        self.sharding = sharding_of(self.model)
+        self.structure = Structure(self.model, self.optimizers, self.sharding)
         self.parameters = self.structure.parameters
+        self._check_sharding()
         self.device = device_of([*self.parameters, *self.model.buffers()])
         frozen = {i for i, parameter in enumerate(self.model.parameters()) if not parameter.requires_grad}
         self._unsent = set() if sync_frozen else frozen  # unless their values change
-        codec.encode({name: holder.state_dict() for name, holder in state.items()}, "state")
+        codec.encode(
+            {name: holder.state_dict() for name, holder in state.items()}, "state", with_shards=bool(self.sharding)
+        )
+
+    def _check_sharding(self) -> None:
+        check_sharded(self.model, self.sharding)
+        if self.sharding:
+            self.sharding.require_sharded(self.parameters, self.structure.names)
+            self.sharding.hold(each for each in self.holders.values() if isinstance(each, nn.Module))
 
     def begin(self) -> None:
         """Training begins. What changes from now on is the job's doing, and not the script's."""
         self.structure.accept()
+        self._check_sharding()
         self.modules = ModuleState(self.model)
         self._held_modules = {name: ModuleState(v) for name, v in self.holders.items() if isinstance(v, nn.Module)}
         self._optimizer_attributes = Attributes(self._custom_optimizers().items())
@@ -96,6 +109,7 @@ class TrainingState:
         self._optimizer_attributes.adopt_objects({}, snapshot(new.items()), new)
         frozen = {self.parameters[index]: self._frozen_digests[index] for index in self._unsent}
         self.structure.renumber()
+        self._check_sharding()
         if device_of([*self.parameters, *self.model.buffers()]) != self.device:
             raise UsageError(f"the model has left {self.device}, where it must stay from phase to phase")
         self._frozen_digests = {index: frozen[each] for index, each in enumerate(self.parameters) if each in frozen}
@@ -115,7 +129,7 @@ class TrainingState:
             f"the parameter {name}": f"{dtype_name(p.dtype)}{list(p.shape)}"
             for name, p in zip(names, self.parameters, strict=True)
         }
-        for index, checksum in zip(unsent, word_sums(self.parameters[i] for i in unsent), strict=True):
+        for index, checksum in zip(unsent, word_sums(_whole(self.parameters[i]) for i in unsent), strict=True):
             description[f"the frozen parameter {names[index]}"] = f"{checksum % 2**64:016x} by fingerprint"
         saved = self.model.state_dict().keys()
         description |= {f"the buffer {name}": "present" for name, _ in self.model.named_buffers() if name in saved}
@@ -135,6 +149,25 @@ class TrainingState:
             elif not parameter.is_contiguous():
                 layout[f"the order of dimensions in {name}"] = str(parameter.dim_order())
         return layout
+
+    def describe_shards(self) -> dict[str, str]:
+        """What live members must agree on, and a resume may change."""
+        dims = [layout_of(each, "a parameter").dim if is_sharded(each) else None for each in self.parameters]
+        used = sorted({dim for dim in dims if dim is not None})
+        shown = f"along the dimensions {used} ({zlib.crc32(repr(dims).encode()):08x})"
+        return {"the model's sharding": shown if self.sharding else "none"}
+
+    def require_same_on_siblings(self) -> None:
+        """Of a new job. FSDP never compares what it has not sharded."""
+        if self.sharding:
+            tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+            own = {name: digest([each]) for name, each in tensors.items() if is_plain(each)}
+            everyone = self.sharding.exchange(own)
+            if differing := [name for name in own if any(each.get(name) != own[name] for each in everyone)]:
+                raise UsageError(
+                    f"{differing[0]} is not sharded, and differs among the processes of this replica: seed them alike, "
+                    "and initialise buffers too after to_empty"
+                )
 
     # Sending and saving
 
@@ -159,7 +192,10 @@ class TrainingState:
 
     def check_encodable(self) -> None:
         """Raises now what a join or a checkpoint would raise later."""
-        codec.encode(self._state_dict(without=self._unsent), "the job's state")
+        codec.encode(self._state_dict(without=self._unsent), "the job's state", with_shards=bool(self.sharding))
+
+    def encoded(self) -> codec.Encoded:
+        return codec.encode(self.state_dict(), with_shards=True)
 
     def extras(self, *, live: bool) -> tuple[dict[str, Any], list[str]]:
         """The rest of the state, and the names of any attributes that have changed and cannot be carried."""
@@ -184,7 +220,7 @@ class TrainingState:
         values = self.state_dict()
         # Other objects may share their tensors with something that is not to be overwritten.
         values["state"] = {name: values["state"][name] for name in self._held_modules}
-        return codec.by_path(codec.encode(values))
+        return codec.by_path(codec.encode(values, with_shards=True))
 
     def own_objects(self) -> dict[str, Any]:
         """For `codec.decode`: what this script has made and a decoder cannot, such as a defaultdict's factory."""
@@ -290,7 +326,7 @@ class TrainingState:
         """What members compare, by name."""
         self.structure.refresh()
         names = self.structure.names
-        weights = {names[i]: parameter for i, parameter in enumerate(self.parameters) if i not in self._unsent}
+        weights = {names[i]: local(parameter) for i, parameter in enumerate(self.parameters) if i not in self._unsent}
         for prefix, module in self.model.named_modules() if with_buffers else ():
             for key, buffer in module._buffers.items():
                 if buffer is not None and key not in module._non_persistent_buffers_set:
@@ -299,7 +335,7 @@ class TrainingState:
 
     def checksum(self) -> int:
         """Of all that `state_dict` has."""
-        skeleton, tensors = codec.encode(self.state_dict())
+        skeleton, tensors = self.encoded()
         on_devices = [digest(each for each in tensors if each.is_cuda is kind) for kind in (False, True)]
         return zlib.crc32(skeleton + repr(on_devices).encode())
 
@@ -315,3 +351,9 @@ class TrainingState:
         return (
             [name for name, p in self.model.named_parameters(remove_duplicate=False) if p in wanted] if wanted else []
         )
+
+
+def _whole(parameter: Any) -> torch.Tensor:
+    """All processes of a replica call this together."""
+    whole: torch.Tensor = parameter.detach().full_tensor() if is_sharded(parameter) else parameter
+    return whole

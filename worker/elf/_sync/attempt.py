@@ -43,11 +43,14 @@ class Attempt:
     """`sample_weight` is a sample's usual weight, or None until the phase's first step has found it.
 
     Losses are scaled by it before the batch's real weight is known, so that gradients have their final magnitude,
-    which matters in fp16. It is a power of two, which changes no rounding.
+    which matters in fp16. It is a power of two, which changes no rounding. `fillers` follow the workload's parts.
     """
 
-    def __init__(self, context: StepContext, group: Group, workload: Workload, sample_weight: float | None) -> None:
+    def __init__(
+        self, context: StepContext, group: Group, workload: Workload, sample_weight: float | None, fillers: int = 0
+    ) -> None:
         self._context, self._group, self._workload = context, group, workload
+        self._passes_left, self.is_filler, self._has_run_backward = len(workload.part_sizes) + fillers, False, False
         self._sample_weight = sample_weight
         self._parts: list[PartMetrics] = []
         self._ordered = OrderedSum() if context.deterministic else None
@@ -62,7 +65,12 @@ class Attempt:
     # This member's parts
 
     def begin_part(self) -> None:
-        self._parts.append(PartMetrics())
+        self.is_filler = len(self._parts) == len(self._workload.part_sizes)
+        self._passes_left, self._has_run_backward = self._passes_left - 1, False
+        if self.is_filler:
+            self._note_statistics()
+        else:
+            self._parts.append(PartMetrics())
         is_all = self._context.micro_batches or self._workload.total_parts == 1
         sync_batch_norm.enter_part(None if is_all else self._sums.all_gather)
 
@@ -72,9 +80,12 @@ class Attempt:
 
     @property
     def offset(self) -> int:
+        """A filler's is that of the part which it repeats."""
         return self._workload.offset + sum(self._workload.part_sizes[: len(self._parts) - 1])
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        if self._group.replica_size > 1:
+            raise UsageError("step.all_gather does not work with a model that several processes shard")
         if self._context.micro_batches:
             raise UsageError("step.all_gather needs all parts of a batch at once: leave micro_batch_size unset")
         if not (isinstance(x, torch.Tensor) and is_plain(x) and x.dim()):
@@ -82,14 +93,18 @@ class Attempt:
         return self._sums.all_gather(x)
 
     def add(self, sums: Mapping[str, Any]) -> None:
-        for name, value in sums.items():
+        for name, value in () if self.is_filler else sums.items():
             self._parts[-1].add(name, value)
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None, **options: Any) -> None:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise UsageError("step.backward takes the part's mean loss, as a tensor with one element")
-        part, sizes = self._parts[-1], self._workload.part_sizes
-        samples = sizes[len(self._parts) - 1]
+        reducer, last_part, self._has_run_backward = self._context.reducer, not self._passes_left, True
+        if self.is_filler:
+            self._agree_on_sample_weight(0.0)
+            reducer.pass_over(loss, last_part=last_part, **options)
+            return
+        part, samples = self._parts[-1], self._workload.part_sizes[len(self._parts) - 1]
         if weight is None and part.weight is None and self._workload.total_parts > 1:
             self._context.split.inspect_loss(loss)
         part_weight = part.weigh(weight, samples)
@@ -98,12 +113,20 @@ class Attempt:
             part.add_loss(loss, fetch=self._group.size > 1)
             scale, scaler = part_weight / (sample_weight * self._workload.batch_size), self._context.scaler
             loss = loss if scale == 1 else loss * scale
-            last_part = len(self._parts) == len(sizes)
             with self._sums.in_backward(options):
-                self._context.reducer.backward(scaler.scale(loss) if scaler else loss, last_part=last_part, **options)
+                reducer.backward(scaler.scale(loss) if scaler else loss, last_part=last_part, **options)
+        else:
+            reducer.pass_over(loss, last_part=last_part, **options)
 
     def end_part(self) -> None:
         """In a deterministic job each micro-batch starts from the same buffers, and is a term of its own."""
+        if self._group.replica_size > 1 and not self._has_run_backward:
+            raise UsageError(
+                "a part of a sharded model has ended without step.backward, which the replica's other processes "
+                "would wait for: to pass over a part, run it as usual, with weight=0"
+            )
+        if self.is_filler:
+            return
         context, total = self._context, self._workload.total_parts
         number = self._workload.first_part + len(self._parts) - 1
         if self._group.version > 1 and (self._parts[-1].has_sums or self._ordered):
@@ -139,10 +162,15 @@ class Attempt:
         self._group.inject_fault("allreduce")
         if self._group.size > 1 and not self._ordered:
             self._gradient_report = self._context.reducer.start_reduce()
-            if self._context.statistics.layers:
-                self._statistics = self._own_statistics()
+            self._note_statistics()
+            if self._statistics is not None:
                 self._works = [self._group.start_allreduce(self._statistics)]
         self._context.timer.stop()
+
+    def _note_statistics(self) -> None:
+        """Once, before any filler has changed them."""
+        if self._context.statistics.layers and self._statistics is None:
+            self._statistics = self._own_statistics()
 
     def _own_statistics(self) -> torch.Tensor:
         statistics, (batch_size, _, sizes, first, total) = self._context.statistics, self._workload
@@ -175,7 +203,7 @@ class Attempt:
         assert self._sample_weight
         scaled_for = self._sample_weight * self._workload.batch_size
         return StepResult(
-            gradients=self._satisfy_scaler(gradients),
+            gradients=self._satisfy_scaler(gradients if metrics.weight else {}),
             gradient_factor=scaled_for / metrics.weight if metrics.weight else 1.0,
             statistics=statistics,
             buffers=buffers,

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from elf._base.shards import local
 from elf._base.tensors import is_plain
 from elf._comm.arrays import fits_control_channel
 from elf._comm.collectives import allgather_v
 from elf._comm.group import Group
 from elf._comm.reductions import allreduce
-from elf._sync.buckets import GradBucket, make_buckets
+from elf._sync.buckets import GradBucket, divide, make_buckets
 from elf._sync.reducer import Gradients, accumulate
 from elf_proto._errors import CollectiveError, UsageError
 
@@ -42,6 +43,8 @@ class BucketedReducer:
 
     Each generation begins with buckets for those in `at_start`, which must then be the same on all members.
     """
+
+    _BUCKET = GradBucket
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class BucketedReducer:
             self._lay_out(set() if self._keep_local or group.size == 1 else set(self._at_start))
         for number, bucket in enumerate(self._buckets):
             if bucket.references() != self._references[number]:  # the user has kept or rebound a `.grad`
-                self._buckets[number] = GradBucket(self._parameters, bucket.indices, self._wire_dtype)
+                self._buckets[number] = self._BUCKET(self._parameters, bucket.indices, self._wire_dtype)
                 self._references[number] = self._buckets[number].references()
         self._reset()
         self._open = True
@@ -103,19 +106,22 @@ class BucketedReducer:
         # A collective that was abandoned may still write to its bucket.
         if indices != self._bucketed or self._works:
             self._bucketed, self._buckets, self._works = indices, [], []  # free before allocating
-            self._buckets = make_buckets(self._parameters, indices, self._wire_dtype)
+            self._buckets = make_buckets(self._parameters, self._divide(indices), self._wire_dtype, self._BUCKET)
             self._references = [bucket.references() for bucket in self._buckets]
         self._numbers = {index: number for number, bucket in enumerate(self._buckets) for index in bucket.indices}
-        size = self._group.size if self._group else 1
-        self._on_channel = [
-            number for number, each in enumerate(self._buckets) if fits_control_channel(each.flat, size)
-        ]
-        if not self._on_channel and self._has_nothing_to_overlap():
-            self._on_channel = [0]
+        self._on_channel = self._buckets_for_channel()
         for index in [index for index in self._unhooked if self._parameters[index].requires_grad]:
             hook = functools.partial(self._on_gradient, index)
             self._hooks[index] = self._parameters[index].register_post_accumulate_grad_hook(hook)
             self._unhooked.remove(index)
+
+    def _divide(self, indices: set[int]) -> list[list[int]]:
+        return divide(self._parameters, indices)
+
+    def _buckets_for_channel(self) -> list[int]:
+        size = self._group.size if self._group else 1
+        small = [number for number, each in enumerate(self._buckets) if fits_control_channel(each.flat, size)]
+        return small or ([0] if self._has_nothing_to_overlap() else [])
 
     def _has_nothing_to_overlap(self) -> bool:
         """A lone bucket is complete only when the backward pass is over."""
@@ -135,15 +141,21 @@ class BucketedReducer:
         finally:
             self._in_backward = False
 
+    def pass_over(self, loss: torch.Tensor, *, last_part: bool, **options: Any) -> None:
+        """No other process needs its backward pass."""
+
     def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
         if not self._in_backward:
             if self._open:
-                raise UsageError("inside the inner loop, call step.backward(loss) and not loss.backward()")
+                raise UsageError(
+                    "inside the inner loop, call step.backward(loss) and not loss.backward(); in a Trainer of "
+                    "Transformers, self.accelerator.backward(loss)"
+                )
             return
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        number = self._numbers.get(index, -1)
+        gradient, number = local(gradient), self._numbers.get(index, -1)
         if number < self.sent or gradient.is_sparse:
             self._keep_loose(index, gradient)
         else:
@@ -210,7 +222,7 @@ class BucketedReducer:
     def _fits_report(self) -> bool:
         """All of a tiny model's gradients go with the report, which saves an exchange."""
         assert self._group
-        if len(self._buckets) != 1 or self._group.version == 1:
+        if len(self._buckets) != 1 or not self._on_channel or self._group.version == 1:
             return False
         flat = self._buckets[0].flat
         return fits_control_channel(flat, self._group.size) and flat.dtype in (torch.float32, torch.float64)

@@ -1,10 +1,12 @@
 """Flat buffers that hold many parameters' gradients, so that each is summed by one collective."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 
 import torch
+
+from elf._base.shards import local
 
 _ALIGNMENT_BYTES = 16  # what fused optimizers' vector loads want
 # On a GPU the first bucket is small, so that communication starts early. On the CPU the two compete for cores.
@@ -18,15 +20,14 @@ class GradBucket:
 
     def __init__(self, parameters: Sequence[torch.Tensor], indices: list[int], wire_dtype: torch.dtype | None) -> None:
         self.indices = indices
-        like = parameters[indices[0]]
-        sizes = [_padded(parameters[index]) for index in indices]
+        shards = {index: local(parameters[index]) for index in indices}
+        like, sizes = shards[indices[0]], list(map(_padded, shards.values()))
         flat = torch.zeros(sum(sizes), dtype=like.dtype, device=like.device)
         self.flat = torch.view_as_real(flat) if flat.is_complex() else flat
         narrower = wire_dtype is not None and self.flat.element_size() > wire_dtype.itemsize
         self.wire = torch.empty_like(self.flat, dtype=wire_dtype) if narrower else self.flat  # what is sent
         self.views = {
-            index: _shaped_like(parameters[index], piece)
-            for index, piece in zip(indices, flat.split(sizes), strict=True)
+            index: _shaped_like(shards[index], piece) for index, piece in zip(indices, flat.split(sizes), strict=True)
         }
         self.unfilled = set(indices)
         self._pending: dict[int, torch.Tensor] = {}
@@ -87,10 +88,33 @@ class GradBucket:
         return users, sum(map(sys.getrefcount, views)), sum(map(torch.Tensor.data_ptr, views))
 
 
-def make_buckets(
-    parameters: Sequence[torch.Tensor], indices: set[int], wire_dtype: torch.dtype | None
-) -> list[GradBucket]:
-    """Buckets for those parameters, last parameters first, which is roughly the order of a backward pass."""
+class TransientBucket(GradBucket):
+    """It has memory only from its first gradient until the next attempt, so the forward pass can use that."""
+
+    def clear(self) -> None:
+        super().clear()
+        self._resize(is_used=False)
+
+    def add(self, index: int, gradient: torch.Tensor) -> None:
+        self._resize(is_used=True)
+        super().add(index, gradient)
+
+    def complete(self) -> None:
+        self._resize(is_used=True)
+        super().complete()
+
+    def references(self) -> tuple[int, ...]:
+        """Without the addresses, which change in each attempt."""
+        return super().references()[:-1]
+
+    def _resize(self, *, is_used: bool) -> None:
+        for tensor in (self.flat, self.wire):
+            if (storage := tensor.untyped_storage()).nbytes() != (size := tensor.nbytes * is_used):
+                storage.resize_(size)
+
+
+def divide(parameters: Sequence[torch.Tensor], indices: set[int]) -> list[list[int]]:
+    """Those parameters by bucket, last parameters first, which is roughly the order of a backward pass."""
     full: list[list[int]] = []
     filling: dict[torch.dtype, list[int]] = {}
     filled: dict[torch.dtype, int] = {}
@@ -101,7 +125,29 @@ def make_buckets(
         if filled[dtype] >= (BUCKET_BYTES if full or parameters[index].is_cpu else _FIRST_BYTES):
             full.append(filling.pop(dtype))
             del filled[dtype]
-    buckets = [GradBucket(parameters, members, wire_dtype) for members in [*full, *filling.values()]]
+    return [*full, *filling.values()]
+
+
+def divide_by_unit(parameters: Sequence[torch.Tensor], units: Iterable[Iterable[int]]) -> list[list[int]]:
+    """For gradients that come a unit at a time. Only those of small units wait for the next one's."""
+    full: list[list[int]] = []
+    filling: dict[torch.dtype, list[int]] = {}
+    for unit in units:
+        for index in unit:
+            filling.setdefault(parameters[index].dtype, []).append(index)
+        for dtype, members in list(filling.items()):
+            if sum(local(parameters[index]).nbytes for index in members) >= BUCKET_BYTES // 8:
+                full.append(filling.pop(dtype))
+    return [*full, *filling.values()]
+
+
+def make_buckets(
+    parameters: Sequence[torch.Tensor],
+    division: list[list[int]],
+    wire_dtype: torch.dtype | None,
+    kind: type[GradBucket] = GradBucket,
+) -> list[GradBucket]:
+    buckets = [kind(parameters, members, wire_dtype) for members in division]
     if buckets and buckets[0].flat.is_cpu:
         # Gradients are freed as they reach their buckets. Until glibc has seen one larger block freed, it gives their
         # pages back to the kernel in every step, which costs a tenth of a small model's time. This touches no page.

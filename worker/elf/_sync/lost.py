@@ -12,7 +12,7 @@ IN_A_PART = "a sum inside a part"  # the call for all that members do together w
 GATHER_ALIKE = (
     "Every part must go through the same calls of step.all_gather() and the same SyncBatchNorm layers, in one order"
 )
-_CALL_ALIKE = (
+CALL_ALIKE = (
     "Every member must call trainer.evaluate() and trainer.save() after the same steps: "
     "decide by step.index or step.loss, and put only what follows under `if trainer.is_leader`"
 )
@@ -25,7 +25,7 @@ def until_lost(group: Group) -> Iterator[None]:
         yield
     except CallMismatch as error:
         is_in_parts = IN_A_PART in str(error) and "trainer." not in str(error)
-        raise UsageError(f"{error}. {GATHER_ALIKE if is_in_parts else _CALL_ALIKE}") from None
+        raise UsageError(f"{error}. {GATHER_ALIKE if is_in_parts else CALL_ALIKE}") from None
     except LoopEnded as error:
         with suppress(CollectiveError):  # this member may have begun collectives that can never end
             group.fail(str(error), pb.Failure.PEER)

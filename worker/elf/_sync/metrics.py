@@ -1,5 +1,6 @@
 """A step's loss and sums. They stay on the device until someone needs them, and are added up in batch order."""
 
+import base64
 import functools
 import math
 import numbers
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from elf._base import codec
 from elf_proto._errors import UsageError
 
 _LARGE_ELEMENTS = 1024
@@ -21,6 +23,7 @@ class PartMetrics:
         self._losses: list[torch.Tensor] = []
         self._copies: list[torch.cuda.Event] = []  # of those to the host
         self._sums: dict[str, Any] = {}
+        self._lists: dict[str, list[Any]] = {}
 
     @property
     def has_loss(self) -> bool:
@@ -51,12 +54,17 @@ class PartMetrics:
         self._losses.append(loss)
 
     def add(self, name: str, value: Any) -> None:
+        if isinstance(value, list):
+            skeleton, tensors = codec.encode(value, f"step.add's {name}")
+            copy = codec.decode(codec.Encoded(skeleton, [each.detach().clone() for each in tensors]))
+            self._lists.setdefault(name, []).extend(copy)
+            return
         if isinstance(value, torch.Tensor) and not value.is_complex():
             value = value.detach().to(torch.float64 if value.is_floating_point() else torch.int64, copy=True)
         elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             value = torch.from_numpy(np.array(value, np.float64 if value.dtype.kind == "f" else np.int64))
         elif not isinstance(value, numbers.Real):
-            raise UsageError(f"step.add takes real numbers and tensors of them, but {name} is a {type(value).__name__}")
+            raise UsageError(f"step.add takes real numbers, tensors and lists, but {name} is a {type(value).__name__}")
         self._sums[name] = self._sums.get(name, 0) + value
 
     def take_large(self) -> dict[str, torch.Tensor]:
@@ -69,7 +77,8 @@ class PartMetrics:
         for copy in self._copies:
             copy.synchronize()
         sums = {name: v.tolist() if isinstance(v, torch.Tensor) else v for name, v in self._sums.items()}
-        return [self.weight or 0.0, sum(loss.item() for loss in self._losses), sums]
+        lists = [base64.b64encode(codec.dumps(self._lists)).decode()] if self._lists else []
+        return [self.weight or 0.0, sum(loss.item() for loss in self._losses), sums, *lists]
 
 
 class StepMetrics:
@@ -90,18 +99,23 @@ class StepMetrics:
 
     @functools.cached_property
     def loss(self) -> float:
-        total: float = sum(weight * loss for weight, loss, _ in self._plain)
+        total: float = sum(weight * loss for weight, loss, *_ in self._plain)
         return total / self.weight if self.weight else 0.0
 
     @functools.cached_property
     def totals(self) -> dict[str, Any]:
         terms: dict[str, list[Any]] = {name: [total.cpu()] for name, total in self._large.items()}
-        for _, _, sums in self._plain:
+        joined: dict[str, list[Any]] = {}
+        for _, _, sums, *lists in self._plain:
+            for name, items in codec.loads(base64.b64decode(*lists), torch.device("cpu")).items() if lists else ():
+                joined.setdefault(name, []).extend(items)
             for name, value in sums.items():
                 terms.setdefault(name, []).append(
                     torch.from_numpy(np.array(value)) if isinstance(value, list) else value
                 )
-        return {name: functools.reduce(operator.add, values) for name, values in terms.items()}
+        if both := sorted(joined.keys() & terms.keys()):
+            raise UsageError(f"step.add was given a list and a sum under one name, {both[0]}")
+        return {name: functools.reduce(operator.add, values) for name, values in terms.items()} | joined
 
 
 def _checked_weight(weight: float | torch.Tensor) -> float:

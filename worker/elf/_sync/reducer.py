@@ -22,6 +22,9 @@ class Reducer(Protocol):
     def backward(self, loss: torch.Tensor, *, last_part: bool, **options: Any) -> None:
         """Runs a backward pass and keeps its gradients. In the last part it may begin to send them."""
 
+    def pass_over(self, loss: torch.Tensor, *, last_part: bool, **options: Any) -> None:
+        """In place of `backward`, for a loss that has no weight and may be NaN."""
+
     def hold(self, *, held: bool) -> None:
         """While it is held, a backward pass sends nothing."""
 

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from elf._base import codec
 from elf._base.checksums import digest
+from elf._base.shards import local
 from elf._base.tensors import is_plain
 from elf._state.training_state import TrainingState
 
@@ -38,7 +38,7 @@ class CopyFinder:
             name: p for name, p in self._held().items() if p in self._digests and self._digests[p] != digest([p])
         }
         digests: dict[_Kind, set[int]] = {}
-        for name, parameter in changed.items():
+        for name, parameter in zip(changed, map(local, changed.values()), strict=True):
             if (kind := (parameter.shape, parameter.dtype)) in others:
                 if kind not in digests:
                     digests[kind] = {digest([each]) for each in others[kind]}
@@ -49,13 +49,13 @@ class CopyFinder:
     def _held(self) -> dict[str, torch.Tensor]:
         modules = {name: each for name, each in self._training.holders.items() if isinstance(each, nn.Module)}
         named = ((f"state[{name!r}].{key}", p) for name, each in modules.items() for key, p in each.named_parameters())
-        return {name: parameter for name, parameter in named if is_plain(parameter)}
+        return {name: parameter for name, parameter in named if is_plain(local(parameter))}
 
     def _tensors_elsewhere(self) -> dict[_Kind, list[torch.Tensor]]:
         gc.collect()
         training, others = self._training, defaultdict(list)
         gradients = [each.grad for each in training.parameters if each.grad is not None]
-        known = {0, *map(_memory, [*codec.encode(training.state_dict()).tensors, *gradients, *training.parameters])}
+        known = {0, *map(_memory, map(local, [*training.encoded().tensors, *gradients, *training.parameters]))}
         for each in gc.get_objects():
             if type(each) in (torch.Tensor, nn.Parameter) and _memory(each) not in known:
                 others[each.shape, each.dtype].append(each)

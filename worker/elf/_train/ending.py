@@ -4,6 +4,8 @@ Code after the loop must never take half-trained weights for final ones, so the 
 is over or the user called `leave()`. Every other ending raises.
 """
 
+import time
+
 from structlog.typing import FilteringBoundLogger
 
 from elf._base.signals import LeaveHandler
@@ -208,7 +210,10 @@ class Ending:
         # A failing GPU often shows first as an exception, which is then not the step's fault.
         worth_saving = participant.check_gpu() and participant.outcome is not Outcome.RELEASED
         if worth_saving and alone:
+            began = time.monotonic()
             self.save_if_possible()  # first, so that whoever takes over finds it
+            if self._state.has_checkpoints and self._rounds.newest:
+                participant.await_siblings_shards(self._rounds.newest.group, time.monotonic() - began)
         participant.quit(None if isinstance(error, JobFailed) else crash)
         if worth_saving:
             self.save_if_possible()
@@ -222,8 +227,10 @@ class Ending:
         self._participant.end_deadline()
         if (error := self._try_to_save(final=True)) is None:
             self._unsaved = None
-        elif self._unsaved is None:
-            folder = self._state.rescue()
+        if not self._participant.any_sibling(is_news := bool(error and not self._unsaved)):
+            return
+        folder = self._state.rescue(lambda: self._participant.any_sibling(False))
+        if is_news:
             where = f"It is in {folder} instead" if folder else "No other place could be written either"
             self._unsaved = CheckpointError(f"the job has finished, but its final checkpoint failed: {error}. {where}")
             self._log.error("the final checkpoint failed", reason=str(self._unsaved))

@@ -35,7 +35,7 @@ from elf._train.ending import Ending
 from elf._train.progress import ProgressReporter
 from elf._train.record import Stage, StepRecord
 from elf._train.rounds import Rounds
-from elf_proto._errors import Evicted
+from elf_proto._errors import CollectiveError, Evicted, UsageError
 
 NO_PART: Final = object()  # None is a part, if that is what the user's collate_fn returns
 
@@ -84,6 +84,7 @@ class StepEngine:
         self._round_is_spent = False  # on work before the inner loop
         self._step: StepRecord | None = None
         self._work: _Work | None = None
+        self._peeked: dict[tuple[int, range], Any] = {}  # a part, by its step and its places in the batch
         self._times_restored = self._members_lost = 0  # at the start of this step, and during it
 
     @property
@@ -106,6 +107,10 @@ class StepEngine:
             return self._participant.is_leader
         return self.round is not None and self.round.rank == 0 and self._participant.outcome is not Outcome.EVICTED
 
+    @property
+    def _is_in_leading_replica(self) -> bool:
+        return self.round is not None and self.round.rank < self.round.group.replica_size
+
     # From step to step
 
     def begin_step(self) -> StepRecord | None:
@@ -113,8 +118,10 @@ class StepEngine:
         if not self._begin_round():
             self.advice.on_end()
             return None
+        if self._steps_done.bit_count() == 1:
+            self._state.check_savable()
         # Only after the barrier: a comparison there, or the end of the job at this step, may have mended the weights.
-        if self._checkpoint_due == self._source.step and self.is_leader and self._participant.check_gpu():
+        if self._checkpoint_due == self._source.step and self._is_in_leading_replica and self._participant.check_gpu():
             self._state.save_in_background()
         self._state.begin_step()
         self._step, self._position_before = StepRecord(self._source.batch()), self._source.step
@@ -158,9 +165,9 @@ class StepEngine:
     def _await_round(self, inside: int | None) -> bool:
         participant, rounds, state = self._participant, self._rounds, self._state
         while not rounds.begin_step(inside):
-            if rounds.phase_is_over or participant.outcome or not state.is_at_end:
+            if rounds.phase_is_over or participant.outcome or not (state.is_at_end or participant.must_finish):
                 return False
-            if self.phase.final:
+            if self.phase.final or participant.must_finish:
                 self._ending.finish()
             else:
                 rounds.end_phase(by_break=False)
@@ -185,15 +192,36 @@ class StepEngine:
             work.attempt.end_part()
         if self.round.group.error or (upcoming := next(work.parts, None)) is None:
             return NO_PART
+        try:
+            self._participant.meet_siblings(self.round.group, "a part")
+        except CollectiveError:
+            return NO_PART
         number, places = upcoming
         self._participant.note_progress()
         self._leave_handler.allow_interrupts(True)
-        part = self._source.load(self._rounds.balancer, number, places)
+        part = self._load(number, places)
+        self._peeked.clear()
         work.attempt.begin_part()
         self.seed("forward", self._step.batch.step, places.start)
         split_compiled_graphs(self._config.split_compiled_graphs)
         work.in_part = True
         return part
+
+    def peek(self, step: StepRecord) -> Any:
+        """The part that `next_part` will give first if the members stay the same. None if there is none."""
+        if step is not self._step or self.stage is not Stage.NEW:
+            raise UsageError("step.peek() belongs before the inner loop")
+        share = self._rounds.balancer.share(step.batch.size)
+        if not (parts := [*share.parts, *share.fillers]):
+            return None
+        self._peeked = {(step.batch.step, parts[0]): (part := self._load(0, parts[0]))}
+        return part
+
+    def _load(self, number: int, places: range) -> Any:
+        assert self._step
+        if (key := (self._step.batch.step, places)) in self._peeked:
+            return self._peeked[key]
+        return self._source.load(self._rounds.balancer, number, places)
 
     def attempt_in(self, step: StepRecord) -> Attempt | None:
         """What takes the losses and sums, while the user's code has a part of that step."""
@@ -239,7 +267,8 @@ class StepEngine:
         share = self._rounds.balancer.share(step.batch.size)
         offset, sizes = share.parts[0].start if share.parts else 0, [len(part) for part in share.parts]
         workload = Workload(step.batch.size, offset, sizes, share.first, share.total)
-        return _Work(Attempt(self._context, group, workload, self._state.sample_weight), enumerate(share.parts))
+        attempt = Attempt(self._context, group, workload, self._state.sample_weight, len(share.fillers))
+        return _Work(attempt, enumerate([*share.parts, *share.fillers]))
 
     def _reduce_and_vote(
         self, step: StepRecord, round_: Round, attempt: Attempt, rates: list[float]
@@ -272,6 +301,7 @@ class StepEngine:
         if self.is_leader:
             where = {"step": step.batch.step, "indices" if step.batch.indices else "batch": step.batch.describe()}
             self._log.warning("retrying a step that has cost workers", **where)
+        if self._is_in_leading_replica:
             self._ending.save_if_possible()
 
     # Between steps
@@ -324,4 +354,4 @@ class StepEngine:
 
     @property
     def _alone(self) -> bool:
-        return self.round is not None and self.round.group.size == 1
+        return self.round is not None and self.round.group.replicas == 1

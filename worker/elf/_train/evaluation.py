@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from elf._base import codec
 from elf._base.seeding import derive_seed, seed_generators
 from elf._comm.group import Group
 from elf._data.loader import Loader, Request
-from elf._data.shares import even_share
+from elf._data.shares import even_share, siblings
 from elf._train import scalars
 from elf_proto._errors import UsageError
 
@@ -29,9 +29,14 @@ class Results:
     def __contains__(self, number: int) -> bool:
         return number in self._results
 
-    def compute(self, number: int, batch: Any) -> None:
+    def clear(self) -> None:
+        self._results.clear()
+
+    def compute(self, number: int, batch: Any, *, is_filler: bool = False) -> None:
         seed_generators(derive_seed(self._seed, "forward", number), self._device)
         result = self._fn(batch)
+        if is_filler:
+            return
         if not isinstance(result, Mapping):
             raise UsageError(f"fn must return a dict of sums or lists, not a {type(result).__name__}")
         self._results[number] = {name: _term(name, value) for name, value in result.items()}
@@ -77,22 +82,30 @@ class IndexedEvaluation:
         missing = self._missing()
         share = even_share(len(missing), group.rank, group.size)
         own = missing[share.start : share.stop]
-        self._compute(own, lambda: group.error is not None, progress)
+        passes = len(even_share(len(missing), siblings(group.rank, group.replica_size)[0], group.size))
+        self._compute(own, missing[:1] * (passes - len(own)), lambda: group.error is not None, progress)
         self._results.share(group, "the results of an evaluation", own)
 
+    def start_over(self) -> None:
+        self._results.clear()
+
     def run_alone(self, progress: Callable[[], None]) -> None:
-        self._compute(self._missing(), lambda: False, progress)
+        self._compute(self._missing(), [], lambda: False, progress)
 
     def _missing(self) -> list[int]:
         return [number for number in self._numbers if number not in self._results]
 
-    def _compute(self, numbers: Sequence[int], lost: Callable[[], bool], progress: Callable[[], None]) -> None:
+    def _compute(
+        self, own: list[int], fillers: list[int], lost: Callable[[], bool], progress: Callable[[], None]
+    ) -> None:
+        numbers = own + fillers
         for place, number in enumerate(numbers):
             if lost():
                 return
             progress()
             following = itertools.islice(numbers, place + 1, None)
-            self._results.compute(number, self._loader.load(self._request(number), map(self._request, following)))
+            batch = self._loader.load(self._request(number), map(self._request, following))
+            self._results.compute(number, batch, is_filler=place >= len(own))
 
     def _request(self, number: int) -> Request:
         indices = range(number * self._size, min((number + 1) * self._size, self._length))

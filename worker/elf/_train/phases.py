@@ -20,6 +20,8 @@ from elf._state.traits import settings_of
 from elf._sync.bucketed import BucketedReducer
 from elf._sync.compile_overlap import compiled_graphs_split
 from elf._sync.context import StepContext
+from elf._sync.reducer import Reducer
+from elf._sync.sharded import ShardedReducer
 from elf._train.agreement import Agreement, as_traits
 from elf._train.config import LoopConfig, TrainerOptions
 from elf._train.copies import CopyFinder
@@ -71,7 +73,7 @@ class Phases:
         phase, arguments = state.phase, source.describe_live() | self._options.describe(micro_batch_size)
         if not phase.number:  # the controller knows the job by its first phase
             self._description = state.description | self._training.describe_live() | arguments
-        if state.is_over_in_checkpoint() or participant.is_behind(phase.number):
+        if state.is_over_in_checkpoint() or self._is_behind(phase.number):
             state.pass_phase()
             participant.pass_phase()
             self._log.info("passing over a phase that the job has ended", phase=phase.number)
@@ -90,7 +92,7 @@ class Phases:
             JobSpec(
                 self._description,
                 source.total_steps if phase.is_only else 0,
-                self._options.can_resume,
+                self._options.can_resume or bool(state.start),
                 state.bootstrap,
                 [*plan, *state.samples, *([] if phase.number else settings)],
                 None if phase.is_only else phase.number,
@@ -103,12 +105,17 @@ class Phases:
             self._copies.note_phase()
         return self.engine
 
+    def _is_behind(self, phase: int) -> bool:
+        own, sharding = self._participant.is_behind(phase), self._training.sharding
+        return any(sharding.exchange(own)) if sharding and phase else own
+
     def _describe_plan(self, arguments: Mapping[str, str]) -> list[pb.Trait]:
         """What is not in the job's description: a later phase's arguments, and those that a resume may change."""
         phase = self._state.phase
         plan = {"final": str(phase.final)} | phase.source.describe_plan(
             is_first=not phase.number, is_only=phase.is_only
         )
+        plan |= self._training.describe_shards()
         if phase.number:
             plan |= phase.source.describe() | dict(arguments)
         return as_traits({phase.name(name): value for name, value in plan.items()})
@@ -139,12 +146,12 @@ class Phases:
 
     def _make_context(self, micro_batch_size: int | None) -> StepContext:
         training, options, resources = self._training, self._options, self._resources
-        reducer = BucketedReducer(
-            training.parameters,
-            training.trained_at_start,
-            keep_local=options.deterministic,
-            wire_dtype=options.gradient_dtype,
-        )
+        parameters, at_start, wire_dtype = training.parameters, training.trained_at_start, options.gradient_dtype
+        reducer: Reducer
+        if training.sharding:
+            reducer = ShardedReducer(training.sharding, parameters, training.structure.names, at_start, wire_dtype)
+        else:
+            reducer = BucketedReducer(parameters, at_start, keep_local=options.deterministic, wire_dtype=wire_dtype)
         resources.callback(reducer.close)
         for optimizer in training.optimizers:
             resources.enter_context(optimizer.register_step_pre_hook(self._check_update))
@@ -192,4 +199,9 @@ class Phases:
             raise UsageError(
                 "optimizer.step() belongs after the inner loop, `for part in step:`, has run to its end: "
                 "only then is the gradient that of the whole batch. Do not skip that loop or break out of it"
+            )
+        if stage and (sharding := self._training.sharding) and sharding.is_gathered:
+            raise UsageError(
+                "a forward pass since the inner loop has put whole copies, with no gradients, in the place of some "
+                "parameters: call model.reshard() after it, or move it behind optimizer.step()"
             )

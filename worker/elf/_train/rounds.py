@@ -6,7 +6,7 @@ and the others take part when they reach the next barrier or their own end.
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
@@ -15,14 +15,14 @@ from structlog.typing import FilteringBoundLogger
 
 from elf._client.participant import Participant, Round
 from elf._comm.group import ENDED, RAISED, Group, LoopEnded
-from elf._data.shares import LoadBalancer
+from elf._data.shares import LoadBalancer, siblings
 from elf._protocol.member import Outcome, Position
-from elf._state.drift import DriftCheck
+from elf._state.drift import DriftCheck, differ
 from elf._state.manager import StateManager
-from elf._sync.lost import until_lost
+from elf._sync.lost import CALL_ALIKE, until_lost
 from elf._train.agreement import Agreement
 from elf._train.config import LoopConfig
-from elf_proto._errors import CollectiveError, Refused
+from elf_proto._errors import CollectiveError, Refused, UsageError
 
 SPOILED = "a repair of this worker's state has failed"
 
@@ -95,6 +95,7 @@ class Rounds:
                 elif not self._source.exhausted:
                     self._update_standing(inside)
                     if self._barrier(round_, has_begun=inside is not None, is_inside=inside is not None):
+                        participant.meet_siblings(group, "a step")
                         return round_
         return None
 
@@ -116,17 +117,25 @@ class Rounds:
             if not (round_ := self.renew(is_inside=False) if before_inner_loop else self._begin(training=False)):
                 break
             if before_inner_loop and self._others_are_inside:
+                if round_.group.replica_size > 1:  # no replica comes back from an eviction
+                    raise UsageError(f"another member is in the inner loop already. {CALL_ALIKE}")
                 break
             with until_lost(round_.group):
                 try:
                     work(round_.group)
                 except LoopEnded as mismatch:
                     if ENDED in mismatch.calls:
+                        self._require_siblings_alike(round_.group, mismatch.calls)
                         return False
                     raise
                 if self._participant.commit(round_):
                     return True
         return False
+
+    def _require_siblings_alike(self, group: Group, calls: Sequence[str]) -> None:
+        if any(calls[rank] == ENDED for rank in siblings(group.rank, group.replica_size)):
+            raise UsageError("another process of this replica has left the loop: `break` on all of them alike")
+        self._participant.meet_siblings(group, "work by itself")
 
     def compare_final_weights(self, *, raised: bool) -> bool:
         """This member has left its loop. Returns whether all have, and in the same way: by an exception, or not."""
@@ -176,7 +185,9 @@ class Rounds:
         if 0 < len(broke := [rank for rank, answer in enumerate(answers) if answer == _BROKE]) < group.size:
             # The others have run the lines behind the `break`, which one process would not have.
             checksums = group.exchange("a checksum of the state", b"%d" % self._state.training.checksum())
-            if senders := {rank: broke[0] for rank, each in enumerate(checksums) if each != checksums[broke[0]]}:
+            first = siblings(broke[0], group.replica_size)
+            counterparts = {rank: first[rank % group.replica_size] for rank in range(group.size)}
+            if senders := {rank: other for rank, other in counterparts.items() if checksums[rank] != checksums[other]}:
                 self._state.transfer(group, senders)
         self.phase_is_over = self._participant.commit(round_)
         return True
@@ -195,6 +206,7 @@ class Rounds:
         if senders := self._drift.senders(round_.group, round_.group.size):
             self._state.transfer(round_.group, senders)
             return self._participant.commit(round_)  # or a finish could cut the transfer short
+        self._participant.meet_siblings(round_.group, "the end")
         return True
 
     def _begin(self, *, training: bool) -> Round | None:
@@ -202,7 +214,11 @@ class Rounds:
             if round_.group is not self._group:
                 micro_batch_size, balance = self._config.micro_batch_size, self._config.balance
                 self._generations_balancer = LoadBalancer(
-                    round_.rank, range(round_.world_size), micro_batch_size, balance=balance
+                    round_.rank,
+                    range(round_.world_size),
+                    micro_batch_size,
+                    balance=balance,
+                    replica_size=round_.group.replica_size,
                 )
                 self._group, self._barriers = round_.group, 0
             self.newest = round_
@@ -246,7 +262,7 @@ class Rounds:
                 return False
         self._barriers += 1
         paces, digests = zip(*map(_BARRIER.unpack_from, answers), strict=True)
-        if len(set(digests)) > 1 and not any(each.has_begun for each in news):
+        if differ(digests, group) and not any(each.has_begun for each in news):
             self._state.transfer(group, self._drift.senders_after_difference(group, group.size))
         if self._generations_balancer.rebalance(paces, batch.size):
             samples = sum(map(len, self.balancer.share(batch.size).parts))

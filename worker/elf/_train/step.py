@@ -49,8 +49,14 @@ class Step:
         """
         self._inside("backward()").backward(loss, weight, inputs=inputs, retain_graph=retain_graph)
 
+    def peek(self) -> Any:
+        """Before the inner loop: the part that it will yield first unless a member is lost. None if it has none."""
+        part = self._engine.peek(self._record)
+        self._engine.seed("after a peek", self.index)
+        return part
+
     def add(self, **sums: Any) -> None:
-        """Adds numbers or tensors to `totals`."""
+        """Adds numbers or tensors to `totals`. Lists are joined, in the batch's order."""
         self._inside("add()").add(sums)
 
     @_disable_dynamo
@@ -67,6 +73,11 @@ class Step:
         return self._inside("offset").offset
 
     @property
+    def is_filler(self) -> bool:
+        """Whether this part only keeps a sharded model's processes in step, and counts for nothing."""
+        return self._inside("is_filler").is_filler
+
+    @property
     def loss(self) -> float:
         """The whole batch's mean."""
         return self._after("loss").loss
@@ -79,6 +90,11 @@ class Step:
     @property
     def index(self) -> int:
         return self._record.batch.step
+
+    @property
+    def batch_size(self) -> int:
+        """Of the whole batch."""
+        return self._record.batch.size
 
     @property
     def phase(self) -> int:

@@ -48,6 +48,10 @@ class StreamEvaluation:
             self._position, self._last_turn = Position.of(json.loads(next(filter(None, positions)))), newest
         self._take_turns(group, progress)
 
+    def start_over(self) -> None:
+        self._results.clear()
+        self._position, self._last_turn = Position.at_start(0, self._spec.shards, self._spec.lanes), range(0)
+
     def run_alone(self, progress: Callable[[], None]) -> None:
         self._take_turns(None, progress)
 
@@ -63,19 +67,19 @@ class StreamEvaluation:
 
     def _take_turns(self, group: Group | None, progress: Callable[[], None]) -> None:
         peers: Peers = group or _Alone()
-        supply = self._supply
+        supply, replica_size = self._supply, group.replica_size if group else 1
         supply.begin(peers, self._position)
         while supply.has(1):
             pieces, spans = self._cut_turn(peers.size)
             turn = range(self._last_turn.stop, self._last_turn.stop + len(spans))
             own = turn[peers.rank : peers.rank + 1]
+            spans |= dict.fromkeys(range(len(turn), len(turn) + -len(turn) % replica_size), spans[0])  # fillers
             samples = hand_out(supply, pieces, spans)
-            for number in own:
+            for number in own or turn[: peers.rank in spans]:
                 progress()
-                if number not in self._results:
-                    self._results.compute(
-                        number, self._loader.collate(samples, derive_seed(self._seed, "load", number))
-                    )
+                if replica_size > 1 or number not in self._results:
+                    batch = self._loader.collate(samples, derive_seed(self._seed, "load", number))
+                    self._results.compute(number, batch, is_filler=not own)
             if group and group.size > 1:
                 self._results.share(group, "the results of an evaluation", own)
             self._position, self._last_turn = supply.position, turn

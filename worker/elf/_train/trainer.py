@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -21,6 +22,7 @@ from elf._base.settings import optional_limit, optional_whole_number, resolve, s
 from elf._base.signals import LeaveHandler
 from elf._base.warnings import Warnings
 from elf._client.participant import JobSpec, Participant, Round
+from elf._client.replica import ReplicaSession
 from elf._client.session import Session
 from elf._client.telemetry import Telemetry
 from elf._comm.faults import FaultPlan
@@ -32,7 +34,9 @@ from elf._protocol.member import Outcome
 from elf._state.checkpoint_folder import KEEP
 from elf._state.checkpoints import Checkpointer
 from elf._state.manager import StateManager
+from elf._state.readers import Readers
 from elf._state.resume import Resume
+from elf._state.saving import save_whole
 from elf._state.training_state import TrainingState
 from elf._sync.sync_batch_norm import sync_batch_norm_replaced
 from elf._train.config import TrainerOptions
@@ -40,6 +44,8 @@ from elf._train.data import open_evaluation, open_source, plan_steps
 from elf._train.ending import NO_NEXT_PHASE
 from elf._train.engine import NoStepLeft, StepEngine
 from elf._train.evaluation import Results, eval_mode
+from elf._train.job_config import as_description
+from elf._train.leading import run_on_leader
 from elf._train.phases import Phases
 from elf._train.record import Stage
 from elf._train.step import Step
@@ -67,6 +73,7 @@ class Trainer:
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         state: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
         scaler: torch.amp.GradScaler | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
@@ -97,9 +104,11 @@ class Trainer:
             raise UsageError(f"gradient_dtype must be None, torch.bfloat16 or torch.float16, not {gradient_dtype!r}")
         if gradient_dtype and deterministic:
             raise UsageError("gradient_dtype rounds each member's sum, so it does not go with deterministic=True")
-        keep = optional_limit("checkpoint_keep", checkpoint_keep)
+        if (sharding := self._training.sharding) and deterministic:
+            raise UsageError("deterministic=True cannot fix the order of FSDP's sums: leave it out for a sharded model")
+        keep, replica_size = optional_limit("checkpoint_keep", checkpoint_keep), sharding.size if sharding else 1
         refuse_unknown(worker_options, Trainer, resolve)
-        settings = resolve(device=self._training.device, **worker_options)
+        settings = resolve(device=self._training.device, _replica_size=replica_size, **worker_options)
         log, telemetry = get_logger(worker=settings.name), Telemetry()
         self._warnings, self._job = Warnings(log), (threading.get_ident(), settings.controller, settings.job)
         can_resume = checkpoint_dir is not None or resume_from is not None
@@ -120,7 +129,10 @@ class Trainer:
         if portable:
             self._training.check_encodable()
         self._leave_handler = LeaveHandler(lambda reason: self._participant.leave(reason))
-        self._participant: Participant = Session(
+        session: Callable[..., Participant] = Session
+        if sharding and replica_size > 1:
+            session = partial(ReplicaSession, sharding, self._leave_handler, self._is_saving)
+        self._participant: Participant = session(
             settings,
             faults,
             telemetry,
@@ -132,11 +144,12 @@ class Trainer:
         self._surroundings = Surroundings(settings.device, check_data, portable, settings.step_timeout, *callbacks, log)
         self._checkpointer = None
         if checkpoint_dir is not None:
-            self._checkpointer = Checkpointer(checkpoint_dir, log, telemetry.record_checkpoint, keep)
-        resume = Resume(self._checkpointer, resume_from, log)
+            self._checkpointer = Checkpointer(checkpoint_dir, log, telemetry.record_checkpoint, keep, sharding)
+        resume = Resume(self._checkpointer, resume_from, log, Readers.of(sharding))
         self._state = StateManager(
             self._training, self._checkpointer, resume, log, portable=portable, override_settings=override_settings
         )
+        self._state.config = as_description({} if config is None else config)
         self._phases = Phases(
             self._participant, self._state, self._leave_handler, telemetry, self._options, log, self._register
         )
@@ -148,6 +161,9 @@ class Trainer:
     @property
     def _engine(self) -> StepEngine | None:
         return self._phases.engine
+
+    def _is_saving(self) -> bool:
+        return self._checkpointer is not None and self._checkpointer.is_writing
 
     def __enter__(self) -> Self:
         if self._resources or self._engine or self._state.is_between_phases:
@@ -196,6 +212,7 @@ class Trainer:
         shuffle: bool = True,
         order: Order | None = None,
         skip: Iterable[int] | None = None,
+        start: int = 0,
         seed: int = 0,
         drop_last: bool = False,
         warm_up: Callable[[Any], object] | None = None,
@@ -219,6 +236,9 @@ class Trainer:
         if not (warm_up is None or callable(warm_up)):
             raise UsageError("warm_up must be a function that runs a forward and a backward pass on a part")
         micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+        self._state.start = whole_number("start", start, least=0)
+        if start and (self._dataset is not None or not final):
+            raise UsageError("start is for a job with one phase: to go on from a later one, use resume_from")
         refuse_unknown([k for k, v in loader_options.items() if v is not None], self.steps, DataLoader)
         limits = {"epochs": epochs, "max_steps": max_steps, "skip": skip, "drop_last": drop_last}
         plan = plan_steps(dataset, batches, order, shuffle, batch_size=batch_size, seed=seed, **limits)
@@ -271,28 +291,42 @@ class Trainer:
             if not engine.ended:
                 raise UsageError("this dataset keeps the training's position: make a second one to evaluate on")
             self._phases.close()
+        if sharding := self._training.sharding:
+            sharding.reshard()
         results = Results(fn, seed := derive_seed(engine.phase.seed, "evaluation"), self._training.device)
         with (
             open_evaluation(dataset, size, seed, results, loader_options, self._surroundings) as evaluation,
             eval_mode(self._training.model),
         ):
-            if not engine.run_together(lambda group: evaluation.run(group, self._participant.note_progress)):
+            if not engine.run_together(lambda group: evaluation.run(group, partial(self._begin_pass, group))):
+                if sharding:  # siblings may have got different results so far, and must run the same passes
+                    evaluation.start_over()
                 evaluation.run_alone(engine.note_progress_alone)
+        if sharding:
+            sharding.reshard()
         engine.seed("after an evaluation", self._state.step)
         return results.totals()
+
+    def _begin_pass(self, group: Group) -> None:
+        self._participant.meet_siblings(group, "an evaluation's pass")
+        self._participant.note_progress()
 
     def save(self, obj: Any, path: str | os.PathLike[str]) -> None:
         """`torch.save`, done atomically by one member. Every member calls this before or after a step's inner loop."""
         engine, target = self._between_steps("save"), Path(path).expanduser()
+        sharding = self._training.sharding
+        write = partial(save_whole, obj, target, sharding) if sharding else partial(save_atomically, obj, target)
+        run_on_leader(write, "trainer.save()", engine, self._participant, sharding, shares_result=False)
 
-        def write(group: Group) -> None:
-            group.exchange("trainer.save()")
-            if group.rank == 0:
-                save_atomically(obj, target)
+    def on_leader(self, fn: Callable[[], Any]) -> Any:
+        """Runs `fn()` on the leader, or on the next if that dies, and returns its result on every member.
 
-        # With no outcome yet, another member has broken out of its loop, and any member may turn out to lead.
-        if not engine.run_together(write) and (self._participant.is_leader or not self._participant.outcome):
-            save_atomically(obj, target)
+        Every member calls this before or after a step's inner loop. Once the job is over, the others get None.
+        """
+        engine, sharding = self._between_steps("on_leader"), self._training.sharding
+        result = run_on_leader(fn, "trainer.on_leader()", engine, self._participant, sharding, shares_result=True)
+        engine.seed("after the leader's work", self._state.step)
+        return result
 
     def leave(self) -> None:
         """Asks to leave. The loop ends once the others are ready to do without this worker."""
@@ -305,6 +339,11 @@ class Trainer:
     @property
     def world_size(self) -> int:
         return self._round("world_size").world_size
+
+    @property
+    def replicas(self) -> int:
+        """How many copies of the model there are. `world_size` counts the processes that shard them."""
+        return self._round("replicas").group.replicas
 
     @property
     def is_leader(self) -> bool:

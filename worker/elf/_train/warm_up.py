@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from elf._base.checksums import digest
+from elf._base.shards import local
 from elf._base.tensors import is_plain
 from elf._data.generators import generators_kept
 from elf._state.training_state import TrainingState
@@ -32,10 +33,14 @@ def run_warm_up(fn: Callable[[Any], object], load: Callable[[], Any], training: 
         for parameter in set(parameters.values()):
             _keep_gradient_and_hooks(parameter, undo)
         seen: set[int] = set()
+        for unit in training.sharding.units if training.sharding else ():  # FSDP adds these in its first pass only
+            seen |= {id(vars(unit)[hooks]) for hooks in ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")}
         for layer in {layer for module in (training.model, *held.values()) for layer in module.modules()}:
             undo.enter_context(generators_kept(layer, lambda _: None))
             _keep(vars(layer), undo, seen)
         fn(load())
+        if training.sharding:
+            training.sharding.reshard()
     for name, value in _digests(parameters).items():
         if value != digests[name]:
             raise UsageError(
@@ -45,7 +50,7 @@ def run_warm_up(fn: Callable[[Any], object], load: Callable[[], Any], training: 
 
 
 def _digests(parameters: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    return {name: digest([each]) for name, each in parameters.items() if is_plain(each)}
+    return {name: digest([each]) for name, each in parameters.items() if is_plain(local(each))}
 
 
 def _refuse_update(*_: Any) -> NoReturn:

@@ -29,6 +29,10 @@ def run(
         int | None,
         Option("--workers", "-n", min=1, max=1024, metavar="N", help="How many. By default one a GPU, or 1."),
     ] = None,
+    replica_size: Annotated[
+        int | None,
+        Option(min=1, max=1024, metavar="K", help="Each K of them are one process group, which shards the model."),
+    ] = None,
     module: Annotated[bool, Option("--module", "-m", help="SCRIPT is a module, as for python -m.")] = False,
     controller: Annotated[
         str | None,
@@ -47,7 +51,7 @@ def run(
         ),
     ] = None,
     max_restarts: Annotated[
-        int, Option(min=0, metavar="K", help="How often each worker is restarted after a crash.")
+        int, Option(min=0, metavar="K", help="How often each worker, or replica, is restarted after a crash.")
     ] = 3,
     grace: Annotated[
         float, Option(parser=duration, metavar="SECONDS", help="How long workers get to leave before they are killed.")
@@ -77,7 +81,7 @@ def run(
     require_linux()
     use_log_format(log_format)
     program = ["-m", script] if module else [expand_home(script)]
-    config = LaunchConfig(program, args or [], job.strip(), workers, initial_workers, max_restarts, grace)
+    config = LaunchConfig(program, args or [], job.strip(), workers, initial_workers, max_restarts, grace, replica_size)
     if controller is None:
         lease = DEFAULT_LEASE if lease is None else lease
         with closing(start_own_controller(listen, state=state, lease=lease, http=http, insecure=insecure)) as own:

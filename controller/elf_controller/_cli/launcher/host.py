@@ -16,9 +16,11 @@ from elf_proto._errors import UsageError
 class Placement:
     """Fits `count` workers, or one a GPU, beside those that are on this host. `others` are the job's workers."""
 
-    def __init__(self, count: int | None, controller: Address, job: str, others: Sequence[pb.WorkerInfo]) -> None:
+    def __init__(
+        self, count: int | None, controller: Address, job: str, others: Sequence[pb.WorkerInfo], replica_size: int = 1
+    ) -> None:
         gpus = visible_gpus()
-        count = count or len(gpus) or 1
+        count = count or max(len(gpus) // replica_size, 1) * replica_size
         others = [worker for worker in others if worker.state in ("joining", "training")]
         # By the port alone, since launchers may spell the controller's host differently.
         self.seats = Seats(gpus, f"{controller.port} {job}", {worker.telemetry.gpu.uuid for worker in others})

@@ -7,7 +7,6 @@ import signal
 import sys
 import time
 import uuid
-from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from elf_controller._cli.display import show_error
 from elf_controller._cli.launcher import host
 from elf_controller._cli.launcher.output import Output
 from elf_controller._cli.launcher.processes import LEFT, Exit, Processes
+from elf_controller._cli.launcher.replica import ALONE, Replica
 from elf_controller._cli.launcher.result import Result
 from elf_controller._server.server import Server
 from elf_controller._server.settings import Settings
@@ -41,9 +41,12 @@ class LaunchConfig:
     initial_workers: int | None
     max_restarts: int
     grace: float
+    replica_size: int | None = None
 
     def __post_init__(self) -> None:
         checked_name("job's name", self.job)
+        if self.workers and self.workers % (self.replica_size or 1):
+            raise UsageError(f"-n counts processes, so it must be a multiple of --replica-size, {self.replica_size}")
         if len(self.program) == 1 and not os.path.exists(self.program[0]):
             raise UsageError(f"there is no script {self.program[0]!r}")
 
@@ -92,10 +95,11 @@ class _Launcher:
         self._client, self._processes, self._output = client, processes, output
         self._log = get_logger()
         self._job_at_start = self._await_controller()
-        self._placement = host.Placement(config.workers, address, config.job, self._job_at_start.workers)
+        size = config.replica_size or 1
+        self._placement = host.Placement(config.workers, address, config.job, self._job_at_start.workers, size)
         self._network = host.nccl_network(address)
         self._count = len(self._placement.ranks)
-        self._restarts: Counter[int] = Counter()
+        self._replicas = [Replica(self._placement.ranks[first : first + size]) for first in range(0, self._count, size)]
         self._initial_workers = config.initial_workers or self._count
         self._gone: list[Exit] = []  # the workers that have ended for good
         self._result = Result(self._job_at_start)
@@ -107,12 +111,13 @@ class _Launcher:
     def run(self) -> int:
         self._log_join_command()
         self._catch_signals()
-        for rank in self._placement.ranks:
-            self._start(rank, self._initial_workers)
+        for replica in self._replicas:
+            self._start(replica, self._initial_workers)
         next_check = 0.0
         while self._processes:
             for ended in self._processes.poll(_POLL_SECONDS):
                 self._on_exit(ended)
+            self._kill_leftovers()
             if time.monotonic() >= self._kill_at:
                 self._log.warning(f"killing the workers that have not left within {self._config.grace:g} s")
                 self._processes.signal(signal.SIGKILL)
@@ -143,16 +148,26 @@ class _Launcher:
 
     def _log_join_command(self) -> None:
         config = self._config
-        command = ["elf", "run", "-n", "1", "--controller", str(self._address), "--job", config.job]
+        what, size = (
+            ("replica", ["--replica-size", str(config.replica_size)]) if config.replica_size else ("worker", [])
+        )
+        command = ["elf", "run", "-n", str(config.replica_size or 1), *size]
+        command += ["--controller", str(self._address), "--job", config.job]
         where = "on this host" if self._address.is_loopback else "on any host"
         needs = ", with the same ELF_TOKEN" if token() else ""
-        self._log.info(f"to add a worker {where}{needs}: {shlex.join([*command, *config.program, *config.args])}")
+        self._log.info(f"to add a {what} {where}{needs}: {shlex.join([*command, *config.program, *config.args])}")
 
-    def _start(self, rank: int, initial_workers: int) -> None:
+    def _start(self, replica: Replica, initial_workers: int) -> None:
+        replica.exits, replica.kill_at = [], math.inf
+        variables = replica.process_group_variables() if self._config.replica_size else [{}]
+        for rank, own in zip(replica.ranks, variables, strict=True):
+            self._start_worker(rank, self._environment(rank, initial_workers) | own)
+
+    def _start_worker(self, rank: int, environment: dict[str, str]) -> None:
         if self._stopping:
             return
         command = [sys.executable, *self._config.program, *self._config.args]
-        pid = self._processes.start(rank, command, self._environment(rank, initial_workers))
+        pid = self._processes.start(rank, command, environment)
         if self._stopping:  # the signal came while this one was starting, too early for it to have any state
             os.kill(pid, signal.SIGTERM)
         self._log.info("worker started", local_rank=rank, pid=pid)
@@ -160,6 +175,10 @@ class _Launcher:
     def _environment(self, rank: int, initial_workers: int) -> dict[str, str]:
         defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(self._placement.threads)} | self._network
         defaults["NCCL_RUNTIME_CONNECT"] = "0"  # as elf would set it, but NCCL reads it once, perhaps before that
+        if self._config.replica_size:
+            defaults["GLOO_SOCKET_IFNAME"] = "lo"  # for the replica's own group, which is on this host
+        elif not os.environ.keys() & ALONE.keys():
+            defaults |= ALONE
         ours = {
             "ELF_CONTROLLER": str(self._address),
             "ELF_JOB": self._config.job,
@@ -229,19 +248,41 @@ class _Launcher:
         rank, code = ended.rank, ended.code
         log = self._log.bind(local_rank=rank, **({"exit_code": code} if code >= 0 else {"signal": -code}))
         self._result.note_exit(ended)
-        if not ended.crashed or self._stopping:
+        replica = next(each for each in self._replicas if rank in each.ranks)
+        replica.exits.append(ended)
+        crash = "replica crashed" if len(replica.ranks) > 1 else "worker crashed"
+        if replica.running or self._stopping or not any(each.crashed for each in replica.exits):
             log.info("worker ended")
         elif (state := self._job().state) in ("finished", "failed"):
-            log.warning(f"worker crashed; not restarting it, since the job has {state}")
-        elif self._restarts[rank] >= self._config.max_restarts:
-            log.warning("worker crashed; it has no restarts left")
+            log.warning(f"{crash}; not restarting it, since the job has {state}")
+        elif replica.restarts >= self._config.max_restarts:
+            log.warning(f"{crash}; it has no restarts left")
         else:
-            self._restarts[rank] += 1
-            log.warning(f"worker crashed; restart {self._restarts[rank]} of {self._config.max_restarts}")
-            self._start(rank, initial_workers=1)  # the others may have come and gone
+            replica.restarts += 1
+            log.warning(f"{crash}; restart {replica.restarts} of {self._config.max_restarts}")
+            self._start(replica, initial_workers=1)  # the others may have come and gone
             return
-        self._placement.seats.release(rank)
-        self._gone.append(ended)
+        if replica.running and not self._stopping:
+            self._end_siblings(replica, ended)
+            return
+        for each in replica.exits:
+            self._placement.seats.release(each.rank)
+        self._gone += replica.exits
+        replica.exits, replica.ranks = [], replica.running
+
+    def _end_siblings(self, replica: Replica, ended: Exit) -> None:
+        """They exit by themselves, unless one is frozen or has not yet made its Trainer."""
+        if ended.code and self._job().state != "finished":
+            replica.kill_at = min(replica.kill_at, time.monotonic() + self._config.grace)
+            for number in (signal.SIGTERM, signal.SIGCONT):
+                self._processes.signal(number, replica.running)
+
+    def _kill_leftovers(self) -> None:
+        for replica in self._replicas:
+            if replica.running and time.monotonic() >= replica.kill_at:
+                self._log.warning(f"killing what is left of a replica after {self._config.grace:g} s")
+                self._processes.signal(signal.SIGKILL, replica.running)
+                replica.kill_at = math.inf
 
     def _serve_added_workers(self) -> None:
         """Workers that were added from elsewhere still need our controller."""

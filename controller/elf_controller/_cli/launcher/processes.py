@@ -5,7 +5,7 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -114,10 +114,11 @@ class Processes:
         err.close()
         return Exit(rank, process.returncode, names.collect(), err.last_error())
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, ranks: Container[int] | None = None) -> None:
         """To the workers alone: their loader processes must keep going while they leave."""
-        for child in list(self._children.values()):
-            child.process.send_signal(number)
+        for rank, child in list(self._children.items()):
+            if ranks is None or rank in ranks:
+                child.process.send_signal(number)
 
     def close(self) -> None:
         """Leaves any children that remain to the reaper."""
