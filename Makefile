@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS := proto
+PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
+borrow = echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$($(1)/bin/python $(PACKAGES))/borrow.pth"
 
-.PHONY: install demo test test-long simulate chaos bench bench-install test-gpu faults-gpu test-deploy kubernetes lint proto check-proto
+.PHONY: install demo test test-long test-oldest simulate chaos bench bench-install test-gpu faults-gpu test-deploy kubernetes lint proto check-proto
 
 install: .venv/installed
 
@@ -18,7 +20,19 @@ test: install
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-long: install
-	$(BIN)/pytest -n 2 -m long tests/simulation
+	$(BIN)/pytest -n 2 -m 'long and not gpu' --dist worksteal
+
+# The adapters, on the oldest frameworks that they support. The rest is borrowed from .venv.
+test-oldest: .venv-oldest/installed
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-oldest/bin/python -m pytest -p xdist -p timeout -n 2 --dist worksteal \
+		-m '$(OLDEST_TESTS) and not gpu' tests/integration/frameworks
+
+OLDEST_TESTS ?= (not long or oldest)
+.venv-oldest/installed: constraints-oldest.txt | .venv/installed
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(call borrow,.venv-oldest)
+	.venv-oldest/bin/pip install --quiet --requirement constraints-oldest.txt
+	touch $@
 
 simulate: install
 	PYTHONPATH=tests $(BIN)/python -m simulation --runs 100000
@@ -35,13 +49,12 @@ bench: bench-install
 bench-install: .venv-torchft/installed
 
 # It borrows torch, elf and protobuf from .venv, so that all contestants run on the same libraries.
-PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 .venv-torchft/installed: | .venv/installed
 	$(PYTHON) -m venv --clear .venv-torchft
 	.venv-torchft/bin/pip install --quiet opentelemetry-sdk==1.39.1 opentelemetry-exporter-otlp-proto-http==1.39.1
 	.venv-torchft/bin/pip install --quiet --no-deps torchft-nightly==2026.10.26
 	.venv-torchft/bin/pip uninstall --quiet --yes protobuf
-	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$(.venv-torchft/bin/python $(PACKAGES))/borrow.pth"
+	$(call borrow,.venv-torchft)
 	touch $@
 
 # To use a Python that already has a CUDA build of torch: make test-gpu GPU_PYTHON=python3

@@ -96,6 +96,7 @@ def installed(source, tmp_path_factory):
     return Installation(folder, *folder.glob("*.whl"))
 
 
+@pytest.mark.long
 def test_a_git_url_installs_the_same_as_the_wheel(source, installed, tmp_path):
     from_git = Installation(tmp_path, f"git+{source.as_uri()}")
     assert from_git.files() == installed.files()
@@ -120,11 +121,13 @@ def test_elf_run(installed):
     installed.check_trains(2, "elf", "run", "-n", "2", "--listen", "127.0.0.1:0")
 
 
+@pytest.mark.long
 def test_torchrun(installed):
     with create_controller(lease=60) as controller:
         installed.check_trains(2, *TORCHRUN, ELF_CONTROLLER=controller.address, ELF_INITIAL_WORKERS="2")
 
 
+@pytest.mark.long
 def test_torchrun_without_a_controller_is_an_error(installed):
     result = installed.run(*TORCHRUN, "train.py")
     assert result.returncode and not result.stdout

@@ -1,0 +1,105 @@
+"""This worker's place in the job, as a framework's code asks for it at any time."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import elf
+
+_JOBS_TRAINED: set[tuple[Any, Any]] = set()
+
+
+class Member:
+    """Before its first step a worker is by itself, and so its own leader."""
+
+    def __init__(self) -> None:
+        self.job: elf.Trainer | None = None
+        self.is_in_step = False  # with the others, so that they make the same calls
+
+    @property
+    def is_leader(self) -> bool:
+        return self.job is None or self.job.is_leader
+
+    def on_leader(self, fn: Callable[[], Any]) -> Any:
+        """Where the others do not come along, each worker runs `fn` for itself."""
+        if self.job is None or not self.is_in_step:
+            return fn()
+        with self.by_itself():
+            return self.job.on_leader(fn)
+
+    def leaders(self, value: Any) -> Any:
+        """The leader's value, or its own if the job has ended or gone on without this worker."""
+        shared = self.on_leader(lambda: [value])
+        return value if shared is None else shared[0]
+
+    @contextmanager
+    def by_itself(self) -> Iterator[None]:
+        was, self.is_in_step = self.is_in_step, False
+        try:
+            yield
+        finally:
+            self.is_in_step = was
+
+
+def refuse_second_run(options: Mapping[str, Any]) -> None:
+    """With no controller named, each run is a job of its own."""
+    controller = options.get("controller") or os.environ.get("ELF_CONTROLLER", "").strip()
+    if (job := (controller, options.get("job"))) in _JOBS_TRAINED:
+        raise elf.UsageError(
+            "this process has trained its job already, and a worker that joins could not follow a second train() or "
+            "fit(): run that as a script of its own, from this one's checkpoint"
+        )
+    if controller:
+        _JOBS_TRAINED.add(job)
+
+
+def merged(options: Mapping[str, Any], **own: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's options for `elf.Trainer`, with the adapter's `state` and `config` added."""
+    for option, entries in own.items():
+        if taken := sorted(entries.keys() & (options.get(option) or {}).keys()):
+            raise elf.UsageError(f"{option}[{taken[0]!r}] is the adapter's own: choose another name")
+    return {"progress": False, **options} | {name: {**(options.get(name) or {}), **own[name]} for name in own}
+
+
+@contextmanager
+def changes_undone(model: nn.Module, optimizers: Sequence[Optimizer], *, to_weights: bool) -> Iterator[None]:
+    """Around hooks that a worker runs late. The state that it has got has their effects already."""
+    tensors = [_local(each) for each in (*model.parameters(), *model.buffers())] if to_weights else []
+    copies = [each.to("cpu", copy=True) for each in tensors]
+    trained = [(each, each.requires_grad) for each in model.parameters()]
+    numbers = [(vars(m), {k: v for k, v in vars(m).items() if isinstance(v, int | float)}) for m in model.modules()]
+    groups = [[(group, dict(group)) for group in each.param_groups] for each in optimizers]
+    yield
+    for tensor, saved in zip(tensors, copies, strict=True):
+        tensor.copy_(saved)
+    for parameter, flag in trained:
+        parameter.requires_grad_(flag)
+    for optimizer, kept in zip(optimizers, groups, strict=True):
+        optimizer.param_groups[:] = [group for group, _ in kept]
+        numbers += kept
+    for values, earlier in numbers:
+        values.update(earlier)
+
+
+def _local(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor.data.to_local() if hasattr(tensor, "to_local") else tensor.data
+    return local
+
+
+@contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """On that instance alone."""
+    own = vars(owner)
+    earlier = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(earlier)
