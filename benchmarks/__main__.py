@@ -20,15 +20,18 @@ MEASURES = {
     "churn": "churn:run",
     "streams": "streams:run",
     "stream-pauses": "stream_pauses:run",
+    "sharded-step": "steady:sharded",
+    "sharded-pauses": "pauses:sharded",
+    "frameworks": "steady:frameworks",
     "gpu-step": "gpu_step:run",
     "gpu-memory": "steady:large_models",
     "gpu-faults": "faults:run",
 }
 CONTESTANTS = ("elf", "ddp", "torchft", "torchrun")
 
-_FOR_A_GPU = ("gpu-step", "gpu-memory", "gpu-faults", "transfer")
+_FOR_A_GPU = ("gpu-step", "gpu-memory", "gpu-faults", "transfer", "sharded-step", "frameworks")
 _FOR_A_CPU = tuple(name for name in MEASURES if not name.startswith("gpu-"))
-_WITH_PEERS = {"steady", "pauses", "churn"}
+_WITH_PEERS = {"steady", "pauses", "churn", "sharded-pauses"}
 _TORCHFT_PYTHON = Path(".venv-torchft/bin/python")
 
 
@@ -84,6 +87,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trial's processes are ended
     measures = {name: f"benchmarks.{MEASURES[name]}" for name in vars(arguments).pop("measures")}
     modules = [target.partition(":")[0] for target in measures.values()]
+    modules += ["elf.lightning", "elf.transformers"] if list(measures) == ["frameworks"] else []  # for a quicker start
     arena.preload([*modules, *map(contestants.module_name, arguments.contestants), "torch.distributed.run"])
     options = Options(**vars(arguments) | {"device": torch.device("cuda:0" if arguments.device == "cuda" else "cpu")})
     options.output.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,8 @@ class Job:
     ) -> None:
         self.members: dict[int, Process] = {}
         self._arena, self._contestant, self._workload, self._device = arena, contestant, workload, device
-        seat = contestants.open_job(arena, contestant, WORKERS, fewest=fewest, lease=lease)
+        self.replica_size = workload.replica_size or 1
+        seat = contestants.open_job(arena, contestant, WORKERS * self.replica_size, fewest=fewest, lease=lease)
         self._seat = replace(seat, checksums=checksums)
         self._patience = DEADLINE if contestant == "torchrun" or not workload.sleep_a_step else _PATIENCE
         self._numbers = itertools.count()
@@ -46,7 +47,8 @@ class Job:
         self.journal = Journal(self._seat)
 
     def prepare(self, count: int) -> None:
-        """Starts that many workers, and waits until each has built its model."""
+        """Starts that many workers, or replicas, and waits until each has built its model."""
+        count *= self.replica_size
         for number in itertools.islice(self._numbers, count):
             arguments = (self._contestant, self._workload, self._device, replace(self._seat, number=number))
             self._spares.append((number, self._arena.spawn(f"{self._contestant} {number}", _work, *arguments)))
@@ -55,14 +57,15 @@ class Job:
 
     def add(self, count: int = 1) -> None:
         """Lets prepared workers join."""
-        for _ in range(count):
+        for _ in range(count * self.replica_size):
             number, process = self._spares.pop(0)
             self.members[number] = process
             process.send()
 
     def remove(self, place: int, number: signal.Signals) -> Process:
-        """Signals the member with that place by age."""
-        process = self.members.pop(list(self.members)[place])
+        """Signals the member with that place by age. The rest of its replica are no members any more."""
+        process, size = self.members[victim := list(self.members)[place]], self.replica_size
+        self.members = {each: member for each, member in self.members.items() if each // size != victim // size}
         process.signal(number)
         return process
 

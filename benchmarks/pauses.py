@@ -44,6 +44,12 @@ def sleeping(options: Options, report: Report) -> None:
     _run(course, options.among("elf", "torchft", "torchrun"), options.trials or 10, options, report)
 
 
+def sharded(options: Options, report: Report) -> None:
+    workload = replace(workloads.SLEEPER, name="50 ms steps, replicas of 2", replica_size=2)
+    course = Course(workload, ["nothing", "kill"], {"kill": 2 * SLEEPING_STEP}, LEASE, 10)
+    _run(course, options.among("elf", "torchft"), options.trials or 10, options, report)
+
+
 def _run(course: Course, contestants: list[str], trials: int, options: Options, report: Report) -> None:
     if options.only:
         if options.only not in course.events:
@@ -71,12 +77,12 @@ def _trial(
     job = Job(arena, contestant, course.workload, device, course.lease)
     job.prepare(WORKERS + course.events.count("join"))
     job.add(WORKERS)
-    usual = {WORKERS: job.settle(course.calm_steps)}
+    usual = {len(job.members): job.settle(course.calm_steps)}
     chance, moments = random.Random(trial), []  # the same victims and phases for every contestant
     for event in course.events:
         time.sleep(chance.random() * usual[len(job.members)])
         before, began = set(job.members), time.monotonic()
-        victim = job.remove(chance.randrange(WORKERS), _SIGNALS[event]) if event in _SIGNALS else None
+        victim = job.remove(chance.randrange(len(job.members)), _SIGNALS[event]) if event in _SIGNALS else None
         if event == "join":
             job.add()
         usual[len(job.members)] = job.settle(course.calm_steps)

@@ -14,7 +14,7 @@ import torch
 from benchmarks import contestants, workloads
 from benchmarks.arena import Arena, Process, TrialFailed, ask
 from benchmarks.contestants import Seat
-from benchmarks.devices import now, peak_bytes
+from benchmarks.devices import now, peak_bytes, reset_peak
 from benchmarks.report import Options, Report, judged, median_interval
 from benchmarks.workloads import Rig, Workload
 
@@ -33,9 +33,12 @@ class Entrant(NamedTuple):
 DDP = Entrant("DDP", "ddp")
 DDP_AGAIN = Entrant("DDP again (the noise)", "ddp")
 ELF = Entrant("elf", "elf")
+HSDP = Entrant("HSDP", "ddp", "HSDP")
+SHARDED_ELF = Entrant("elf", "elf", "HSDP")
 TORCHFT = Entrant("torchft", "torchft")
 MICRO = Entrant("elf, two micro-batches each", "elf", "elf", micro_batches=True)
 DETERMINISTIC = Entrant("elf, those and deterministic", "elf", MICRO.name, micro_batches=True, deterministic=True)
+_VARIANTS = (DDP_AGAIN, MICRO, DETERMINISTIC)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class Heat:
     workers: int
     entrants: Sequence[Entrant]
     seconds: float
-    limit: float | None = None  # for elf's step over DDP's. With none, that is not shown, and peak memory is
+    # For elf over torch's own. With none, that is not shown.
+    limit: float | None = None
+    memory_limit: float | None = None
 
     @property
     def name(self) -> str:
@@ -68,13 +73,35 @@ def large_models(options: Options, report: Report) -> None:
         Heat(resnet, 2, [DDP, ELF], 2),
         Heat(gpt2, 2, [MICRO, DETERMINISTIC], 6),
     ]
-    _run_heats(heats, options.trials or 1, options, report)
+    _run_heats([replace(heat, memory_limit=1.02) for heat in heats], options.trials or 1, options, report)
+
+
+def sharded(options: Options, report: Report) -> None:
+    """Beside HSDP. On a GPU four ranks hide each other's idle time, which one rank alone lays bare."""
+    if options.device.type == "cpu":
+        workload, sizes, seconds = workloads.gpt2_for_the_cpu(), [2], 60
+    else:
+        workload, sizes, seconds = replace(workloads.gpt2(tiny=options.tiny), samples_each=4), [2, 1], 20
+    entrants = [HSDP, SHARDED_ELF]
+    heats = [Heat(replace(workload, replica_size=size), size * size, entrants, seconds, 1.05, 1.05) for size in sizes]
+    _run_heats(heats, options.trials or 2, options, report)
+
+
+def frameworks(options: Options, report: Report) -> None:
+    """Beside each framework's own DDP. On a GPU two ranks hide each other's idle time, which one alone lays bare."""
+    if options.device.type == "cpu":
+        workload, sizes, seconds = workloads.gpt2_for_the_cpu(), [2], 90
+    else:
+        workload, sizes, seconds = replace(workloads.gpt2(tiny=options.tiny), samples_each=8), [1, 2], 12
+    named = [replace(workload, name=f"{workload.name} in {each}", framework=each) for each in ("Trainer", "Lightning")]
+    heats = [Heat(each, size, [DDP, ELF], seconds, 1.02) for each in named for size in sizes]
+    _run_heats(heats, options.trials or 2, options, report)
 
 
 def _run_heats(heats: list[Heat], launches: int, options: Options, report: Report) -> None:
     for heat in heats:
         entrants = [entrant for entrant in heat.entrants if entrant.contestant in options.contestants]
-        entrants = [entrant for entrant in entrants if entrant in (DDP, ELF, TORCHFT) or not options.plain]
+        entrants = [entrant for entrant in entrants if entrant not in _VARIANTS or not options.plain]
         if not entrants or options.only not in heat.name:
             continue
         heat = replace(heat, entrants=entrants, seconds=(options.seconds or heat.seconds) / launches)
@@ -126,6 +153,8 @@ def _work(pipe: Connection, contestant: str, workload: Workload, device: torch.d
     commits = contestants.module(contestant).train(Rig(workload, device), seat)
     for _ in range(_FEWEST_STEPS):
         next(commits)
+    if workload.replica_size:
+        reset_peak(device)  # the model was built whole
     pipe.send("ready")
     while count := pipe.recv():
         next(commits)  # untimed: it brings the workers into step, and the weights back into the caches
@@ -140,20 +169,21 @@ def _work(pipe: Connection, contestant: str, workload: Workload, device: torch.d
 def _show(heat: Heat, steps: dict[str, list[float]], peaks: dict[str, int], report: Report) -> None:
     for entrant in [entrant for entrant in heat.entrants if heat.limit or entrant.micro_batches]:
         own, ratio, target = steps[entrant.name], "", ""
-        if entrant != DDP and entrant.against in steps:
+        if entrant.name != entrant.against and entrant.against in steps:
             ratios = np.divide(own, steps[entrant.against])
             low, high = median_interval(ratios)
             overall = np.mean(own) / np.mean(steps[entrant.against])
             ratio = f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f}; means {overall:.3f}) of {entrant.against}"
-            if entrant == ELF and heat.limit:
-                target = judged(f"≤ {heat.limit:.2f} of DDP", np.median(ratios) <= heat.limit)
+            if entrant.name == ELF.name and heat.limit:
+                target = judged(f"≤ {heat.limit:.2f} of {entrant.against}", np.median(ratios) <= heat.limit)
         if entrant == TORCHFT and ELF.name in steps:
             target = judged("elf below this", np.median(np.divide(steps[ELF.name], own)) < 1)
         report.row(f"Step: {heat.name}", entrant.name, own, "ms", ratio=ratio, target=target)
-    for entrant in () if heat.limit else heat.entrants:
+    for entrant in heat.entrants if heat.memory_limit else ():
         ratio = target = ""
-        if entrant != DDP and entrant.against in peaks:
+        if entrant.name != entrant.against and entrant.against in peaks:
             share = peaks[entrant.name] / peaks[entrant.against]
             ratio = f"{share:.3f} of {entrant.against}"
-            target = judged("≤ 1.02 of DDP", share <= 1.02) if entrant == ELF else ""
+            if entrant.name == ELF.name and heat.memory_limit:
+                target = judged(f"≤ {heat.memory_limit:.2f} of {entrant.against}", share <= heat.memory_limit)
         report.row(f"Peak memory: {heat.name}", entrant.name, [peaks[entrant.name]], "MiB", ratio=ratio, target=target)

@@ -8,6 +8,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import Dataset
 
 from benchmarks import models
@@ -30,6 +32,8 @@ class Workload:
     inputs: torch.dtype = torch.float32  # int64 means tokens, each with a label, and uint8 means pixels
     bf16: bool = False
     adam: bool = False
+    replica_size: int | None = None  # how many processes shard the model with FSDP
+    framework: str = ""  # "Trainer" or "Lightning", whose loop then trains it
     # Simulated compute, in the forward pass.
     sleep_a_step: float = 0.0
     sleep_a_sample: float = 0.0
@@ -58,6 +62,10 @@ def small_gpt2(*, tiny: bool) -> Workload:
         return gpt2(tiny=True)
     model = partial(models.GPT2, 8192, 512, 512, 6)
     return Workload("GPT-2 23M", model, (512,), 8192, 16, torch.int64, bf16=True, adam=True)
+
+
+def gpt2_for_the_cpu() -> Workload:
+    return Workload("GPT-2 4M", partial(models.GPT2, 2048, 128, 256, 4), (128,), 2048, 2, torch.int64, adam=True)
 
 
 def resnet(*, tiny: bool) -> Workload:
@@ -106,10 +114,22 @@ class Rig:
         with device:
             self.model = workload.model()
         self.dataset = Samples(workload, device)
+        self.optimizer = self._make_optimizer()
+
+    def _make_optimizer(self) -> torch.optim.Optimizer:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self.optimizer = (
-            torch.optim.AdamW(trained, 1e-4, fused=True) if workload.adam else torch.optim.SGD(trained, 0.01, 0.9)
+        if self.workload.adam:
+            return torch.optim.AdamW(trained, 1e-4, fused=True)
+        return torch.optim.SGD(trained, 0.01, 0.9)
+
+    def shard(self, mesh: DeviceMesh) -> None:
+        """Each block by itself, and then the rest."""
+        precision = (
+            MixedPrecisionPolicy(torch.bfloat16, torch.float32) if self.workload.bf16 else MixedPrecisionPolicy()
         )
+        for module in [*getattr(self.model, "blocks", self.model), self.model]:
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+        self.optimizer = self._make_optimizer()
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """`model` is this rig's, in the contestant's wrapper if there is one."""
@@ -117,7 +137,7 @@ class Rig:
         if seconds := workload.sleep_a_step + workload.sleep_a_sample * len(inputs):
             time.sleep(seconds)
         if not workload.bf16:
-            return F.cross_entropy(model(inputs), labels)
+            return F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
         with torch.autocast(self.device.type, torch.bfloat16):
             return F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 

@@ -8,7 +8,9 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import elf
+from benchmarks import in_frameworks
 from benchmarks.contestants import Commit, Seat, Terms
+from benchmarks.contestants.with_ddp import shard_over_replica
 from benchmarks.devices import now
 from benchmarks.workloads import Rig, collated
 
@@ -48,6 +50,10 @@ def trainer_for(rig: Rig, seat: Seat, stopwatch: Stopwatch) -> elf.Trainer:
 
 
 def train(rig: Rig, seat: Seat) -> Iterator[Commit]:
+    if rig.workload.framework:
+        yield from in_frameworks.train(rig, seat, is_elastic=True)
+    if size := rig.workload.replica_size:
+        shard_over_replica(rig, seat, size)
     stopwatch = Stopwatch(rig.device)
     with trainer_for(rig, seat, stopwatch) as trainer:
         yield from loop(trainer, rig, seat, stopwatch)

@@ -1,4 +1,4 @@
-"""torchft, tuned for short pauses. Each worker is a replica group of one."""
+"""torchft, tuned for short pauses. Unless the workload is sharded, each worker is a replica group of one."""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -7,10 +7,11 @@ from typing import Any
 
 import torch.distributed as dist
 import torchft
+from torch.distributed.fsdp import FSDPModule
 from torchft.coordination import LighthouseServer
 
 from benchmarks.contestants import Commit, Seat, Terms
-from benchmarks.contestants.with_ddp import batches
+from benchmarks.contestants.with_ddp import batches, shard_over_replica
 from benchmarks.workloads import Rig
 
 
@@ -35,22 +36,32 @@ def train(rig: Rig, seat: Seat) -> Iterator[Commit]:
         rig.optimizer.load_state_dict(state["optimizer"])
 
     terms, store = seat.terms, dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    ports, size = [store.port], rig.workload.replica_size or 1
+    if rig.workload.replica_size:
+        shard_over_replica(rig, seat, size)
+        dist.broadcast_object_list(ports)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(timeout=timedelta(seconds=2 * terms.lease)),
         load_state_dict,
         state_dict,
         min_replica_size=1,
         timeout=timedelta(seconds=4 * terms.lease),
-        rank=0,
-        world_size=1,
+        rank=seat.number % size,
+        world_size=size,
         store_addr="127.0.0.1",
-        store_port=store.port,
+        store_port=ports[0],
         lighthouse_addr=seat.address,
-        replica_id=f"worker{seat.number}",
+        replica_id=f"worker{seat.number // size}",
         init_sync=False,
         quorum_retries=100,
     )
-    model = torchft.DistributedDataParallel(manager, rig.model, gradient_as_bucket_view=True)
+    if rig.workload.replica_size:
+        model = rig.model
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.set_all_reduce_hook(lambda gradients: manager.allreduce(gradients).wait())
+    else:
+        model = torchft.DistributedDataParallel(manager, rig.model, gradient_as_bucket_view=True)
     optimizer = torchft.Optimizer(manager, rig.optimizer)
     for batch in batches(rig, seat.number % terms.workers, terms.workers, seat.shuffle):
         committed = manager.batches_committed()
@@ -58,4 +69,4 @@ def train(rig: Rig, seat: Seat) -> Iterator[Commit]:
         rig.loss(model, batch).backward()
         optimizer.step()
         if manager.batches_committed() > committed and not manager.errored():  # a joiner also loads that count
-            yield Commit(manager.current_step() - 1, manager.num_participants())
+            yield Commit(manager.current_step() - 1, manager.num_participants() * size)
