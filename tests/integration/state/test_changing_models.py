@@ -479,3 +479,38 @@ def test_a_resume_from_within_a_step_says_if_it_changes_the_model_twice(cluster,
         resumed = cluster.spawn(elastic, kind, **options)
         assert min(resumed.result()[1]) == 4
         assert resumed.output.count("has changed the model again") == warnings
+
+
+SWAPS = {
+    "in place": lambda parameter: parameter.data.mul_(0.99),
+    "by assignment": lambda parameter: setattr(parameter, "data", parameter.data * 0.99),
+    "not at all": lambda parameter: None,
+}
+
+
+def interrupted(actor, swap, error, **options):
+    class InAnEvaluation(Recipe):
+        def prepare(self, step):
+            if step.index == 5:
+                for parameter in self.model.parameters():
+                    SWAPS[swap](parameter)
+                raise error
+
+    return elastic(actor, InAnEvaluation, **options)
+
+
+@pytest.mark.parametrize(
+    ("swap", "error", "resumes_at"),
+    [("in place", OSError, 3), ("by assignment", SystemExit(1), 3), ("not at all", OSError, 5)],
+)
+def test_weights_that_are_left_swapped_in_are_not_saved_as_the_jobs(
+    make_cluster, device, tmp_path, swap, error, resumes_at
+):
+    options = {"checkpoint_dir": tmp_path / "run", "checkpoint_every": 3}
+    crashed = make_cluster(device=device).spawn(interrupted, swap, error, **options)
+    crashed.exit_code()
+    cluster = make_cluster(device=device)
+    state, losses = cluster.spawn(elastic, Recipe, **options).result()
+    assert_same(state, cluster.spawn(plain, Recipe).result()[0], Recipe.tolerance)
+    assert min(losses) == resumes_at
+    assert crashed.output.count("no checkpoint is written") == (resumes_at < 5)

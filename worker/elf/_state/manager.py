@@ -30,6 +30,7 @@ from elf._state.history import PhaseHistory
 from elf._state.resharding import for_this_process
 from elf._state.resume import Resume, Saved, Summary
 from elf._state.sharded_files import unsharded_digests, unshared_tensor
+from elf._state.spot_check import SpotCheck
 from elf._state.training_state import Settings, TrainingState
 from elf._sync.context import StepResult
 from elf_proto import elf_pb2 as pb
@@ -79,6 +80,7 @@ class StateManager:
         self._next_phase, self._next_start = 0, (0, 0)
         self._condition = _Condition.FRESH
         self._at_step_start: Settings | None = None
+        self._spot_check: SpotCheck | None = None  # from a step's start to its inner loop
         self._at_break: dict[str, Any] = {}
         self._has_broken_out = False
         self._before_forward: Values | None = None
@@ -182,7 +184,7 @@ class StateManager:
     def begin_step(self) -> None:
         """A resume runs the code before the inner loop again, so a checkpoint from within the step must not have it."""
         if self._checkpointer:
-            self._at_step_start = self.training.settings()
+            self._at_step_start, self._spot_check = self.training.settings(), SpotCheck(self.training.parameters)
         if self._resumed_within_step:
             self._resumed_within_step, self._as_resumed = False, self._attributes_and_weights()
 
@@ -201,6 +203,7 @@ class StateManager:
 
     def follow_changes(self) -> None:
         """Before each attempt."""
+        self._spot_check = None
         self.check_structure()
         if self._as_resumed:
             self._warn_if_repeated(*self._as_resumed)
@@ -350,6 +353,10 @@ class StateManager:
         """`final` is for the end of the job, or of a phase."""
         if self._checkpointer and self._is_current and self._source.step:
             settings = None if final else self._at_step_start
+            if settings and self._spot_check and self._spot_check.finds_a_change():
+                reason = "the code before the inner loop was cut short, and has left other weights in the model"
+                self._warnings.once("no checkpoint is written", "undo such a swap in a `finally`", reason=reason)
+                return
             capture = partial(self._capture, settings=settings, is_end=final)
             # Within a step the user may have swapped other weights in, so such shards must not complete another's.
             lineage = self._lineage and self._lineage + "w" * bool(settings)
