@@ -92,6 +92,22 @@ class ModesAndAttributes(AtStep3):
 
 
 @followed
+class FactorsInADict(AtStep3):
+    """As PEFT keeps an adapter's scale."""
+
+    def network(self):
+        model = super().network()
+        model.scaling = self.scaling = {"default": 1.0}
+        return model
+
+    def change(self):
+        self.scaling["default"] /= 2
+
+    def loss(self, batch):
+        return super().loss(batch) * self.scaling["default"]
+
+
+@followed
 class ABackboneThawedIntoANewGroup(AtStep3):
     on_gpu = True
 

@@ -90,12 +90,10 @@ class Attributes:
         """This process's own changes are undone first."""
         for name, own in self.changed(owners.items())[0].items():
             initial = {key: value for key, value in self._initial.get(name, {}).items() if key in own}
-            vars(owners[name]).update(
-                {k: _summary(v) for k, v in initial.items() if not isinstance(v, _Other | _Tensor)}
-            )
+            _update(owners[name], {k: _summary(v) for k, v in initial.items() if not isinstance(v, _Other | _Tensor)})
         for name in values.keys() & owners.keys():
             fields = vars(owners[name])
-            fields.update({key: _unpacked(value, fields.get(key)) for key, value in values[name].items()})
+            _update(owners[name], {key: _unpacked(value, fields.get(key)) for key, value in values[name].items()})
 
 
 def snapshot(owners: Owners) -> Values:
@@ -147,6 +145,8 @@ def _summary(value: Any) -> Any:
         return value
     if type(value) is list and len(value) <= _MOST_ITEMS and all(map(_is_plain, value)):
         return list(value)
+    if type(value) is dict and len(value) <= _MOST_ITEMS and all(map(_is_plain, value.items())):
+        return dict(value)
     if isinstance(value, dict | list | set):
         return _Other(0, len(value))
     if isinstance(value, torch.Tensor) and is_plain(value) and not value.requires_grad:
@@ -162,11 +162,25 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
 
 
+def _update(owner: object, values: Mapping[str, Any]) -> None:
+    """A dict is filled in place, since the script may have its own name for it."""
+    for key, value in values.items():
+        if type(value) is type(own := vars(owner).get(key)) is dict:
+            own.clear()
+            own.update(value)
+        else:
+            vars(owner)[key] = value
+
+
 def _packed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"items": value}
     return {"member": value.name} if isinstance(value, Enum) and not isinstance(value, int | str) else value
 
 
 def _unpacked(value: Any, own: Any) -> Any:
+    if isinstance(value, dict) and "items" in value:
+        return dict(value["items"])
     if isinstance(value, dict):  # a member of the Enum that the script's own value is from
         return type(own).__members__.get(value["member"], own) if isinstance(own, Enum) else own
     return value.to(own.device) if isinstance(value, torch.Tensor) and isinstance(own, torch.Tensor) else value
