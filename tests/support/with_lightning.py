@@ -84,6 +84,7 @@ class Script:
     batch_size: int = 2
     options: dict = field(default_factory=dict)
     ckpt_path: object = None
+    validates_first: bool = False
 
     def with_options(self, **options):
         return replace(self, options=self.options | options)
@@ -134,6 +135,8 @@ def fit(actor, script, folder, *, is_stock=False, **options):
         callbacks=[events := Events(), *script.callbacks(), Places()],
         **{"logger": CSVLogger(folder)} | OPTIONS | script.options,
     )
+    if script.validates_first:
+        trainer.validate(module, DataLoader(points(11, seed=1), 4))
     trainer.fit(
         module,
         script.loader(script.batch_size, is_stock),

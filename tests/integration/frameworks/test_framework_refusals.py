@@ -48,6 +48,10 @@ def decaying(self, batch):
     return self.net(batch[0]).mean()
 
 
+def with_a_new_optimizer(self):
+    self.trainer.optimizers = [torch.optim.SGD(self.parameters())]
+
+
 def trainer_with(parts=None, **arguments):
     script = with_transformers.Script(lambda: with_transformers.language_modelling() | (parts or {}), arguments)
     return lambda actor, folder: with_transformers.train(actor, script, folder)
@@ -136,6 +140,7 @@ MISTAKES = {
     "GradientAccumulationScheduler is not": fit_with(callbacks=lambda: [GradientAccumulationScheduler({0: 2})]),
     "automatic_optimization=False": module_with(automatic_optimization=False),
     "LightningModule.backward": module_with(backward=lambda self, loss: loss.backward()),
+    "has been replaced in training": module_with(on_train_epoch_end=with_a_new_optimizer),
     "LBFGS is not": module_with(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())),
     "returning -1": module_with(on_train_batch_start=lambda *_: -1),
     "has changed the batch": module_with(on_train_batch_start=in_place),

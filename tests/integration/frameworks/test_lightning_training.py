@@ -1,12 +1,15 @@
 """`ElasticStrategy` trains, logs and calls back as Lightning does in one process."""
 
+import copy
 import signal
 from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
     EarlyStopping,
@@ -103,6 +106,35 @@ class WithState(OnPlateau):
         self.log("labels", torch.cat(self.seen.pop("labels")).sum().double())
 
 
+class WithHiddenState(OnPlateau):
+    """Under private names, two objects deep, in a plain dict, and on the Trainer."""
+
+    def __init__(self):
+        super().__init__()
+        self._factors, self.config = {"hard": [1.0]}, SimpleNamespace(loss=SimpleNamespace(soft=1.0))
+        self.by_stage = {"train": torchmetrics.Accuracy("multiclass", num_classes=3)}
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+        self.trainer.optimizers[0].state.clear()
+        self.trainer.save_checkpoint(f"{self.trainer.default_root_dir}/epoch {self.current_epoch}.start")
+
+    def training_step(self, batch):
+        x, y = batch
+        self.by_stage["train"].update(logits := self.net(x), y)
+        hard, soft = F.cross_entropy(logits, y), F.l1_loss(logits, self.teacher(x) + 1)
+        return self._factors["hard"][0] * hard + self.config.loss.soft * soft
+
+    def on_train_batch_end(self, *_):
+        self._factors["hard"][0] *= 0.9
+        self.config.loss.soft *= 0.8
+        self.trainer.gradient_clip_val *= 0.9
+
+    def on_train_epoch_end(self):
+        self.log("accuracy", self.by_stage["train"].compute())
+
+
 class Summing(ByTokens):
     def training_step(self, batch):
         self.log("loss", loss := F.cross_entropy(self.net(batch[0]), batch[1], reduction="sum"))
@@ -177,6 +209,27 @@ def test_what_people_train(cluster, make_cluster, tmp_path, script):
     torch.testing.assert_close(logged(tmp_path / "elf"), logged(tmp_path / "stock"), rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.long
+def test_a_joiner_gets_hidden_state_and_its_late_hooks_change_nothing(cluster, make_cluster, tmp_path):
+    stock = stock_run(make_cluster(), script := Script(WithHiddenState, options=ONE_BATCH), tmp_path)
+    assert_as_stock([through_faults(cluster, script, tmp_path / "elf")], stock)
+    saved = [
+        torch.load(tmp_path / kind / "epoch 0.start", weights_only=False)["state_dict"] for kind in ("elf", "stock")
+    ]
+    torch.testing.assert_close(*saved)
+
+
+@pytest.mark.long
+def test_a_validation_before_the_fit_leaves_the_checkpoints_in_one_folder(cluster, make_cluster, tmp_path):
+    script = Script(callbacks=monitors, validates_first=True)
+    expected = stock_run(make_cluster(), script, tmp_path).result()
+    result = through_faults(cluster, script, tmp_path / "elf").result()
+    torch.testing.assert_close(result["weights"], expected["weights"])
+    own, stock = (sorted((tmp_path / kind).rglob("*.ckpt")) for kind in ("elf", "stock"))
+    assert [each.name for each in own] == [each.name for each in stock]
+    assert len({each.parent for each in own}) == 1
+
+
 class WithBatchNorm(ByTokens):
     def __init__(self):
         super().__init__()
@@ -220,10 +273,15 @@ def every_step():
     return [ModelCheckpoint(every_n_train_steps=1, save_top_k=-1, filename="{step}")]
 
 
+class Shrinking(Classifier):
+    def on_train_epoch_start(self):
+        self.net[0].weight.data.mul_(0.9)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("way", ["checkpoint_dir", "step=4.ckpt", "step=5.ckpt"])
 def test_a_resume_at_another_size(make_cluster, tmp_path, way):
-    script, folder = Script(callbacks=every_step), tmp_path / "elf"
+    script, folder = Script(Shrinking, callbacks=every_step), tmp_path / "elf"
     stock = stock_run(make_cluster(), script, tmp_path)
     options = {"checkpoint_dir": tmp_path / "run", "checkpoint_every": 3} if way == "checkpoint_dir" else {}
     first = make_cluster().start(fit, [{("after", 7): kill}] * 2, script, folder, **options)

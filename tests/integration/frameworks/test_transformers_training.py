@@ -1,7 +1,9 @@
 """elf's Trainer trains, logs and calls back as the stock one does in one process."""
 
+import copy
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import peft
 import pytest
@@ -11,7 +13,7 @@ from transformers import EarlyStoppingCallback, LlamaForCausalLM, TrainerCallbac
 
 import elf
 from support import replicas
-from support.harness import await_go, await_workers, freeze, kill
+from support.harness import Trap, await_go, await_workers, freeze, kill
 from support.with_transformers import (
     Script,
     assert_as_stock,
@@ -114,6 +116,49 @@ def with_a_callback_that_trains():
     return language_modelling() | {"callbacks": [PullBack()]}
 
 
+class Average:
+    def __init__(self, model):
+        self.head, self.live = copy.deepcopy(model.lm_head), [model.lm_head.weight.data]
+        self.sums, self.norm = {"head": self.live[0].clone()}, [copy.deepcopy(model.model.norm.weight)]
+
+
+class Meddling(TrainerCallback):
+    """It keeps its state in an object of its own, and edits the Trainer's objects."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.average = Average(model)
+
+    def on_epoch_begin(self, args, state, control, optimizer, lr_scheduler, **_):
+        lr_scheduler.base_lrs = [each / 2 for each in lr_scheduler.base_lrs]
+        for each in optimizer.state.values():
+            each["exp_avg"].zero_()
+
+    def on_step_end(self, args, state, control, model, **_):
+        average, state.eval_steps = self.average, 2
+        average.sums["head"] += average.live[0]
+        average.head.weight.data.lerp_(average.live[0], 0.1)
+        average.norm[0].data.lerp_(model.model.norm.weight.data, 0.1)
+        model.config.factor = getattr(model.config, "factor", 1.0) * 0.9
+
+    def on_train_end(self, args, state, control, model, **_):
+        model.lm_head.weight.data = self.average.head.weight.data + self.average.sums["head"] * model.config.factor
+        model.model.norm.weight.data = self.average.norm[0].data
+
+
+def with_a_callback_that_meddles():
+    return language_modelling() | {"callbacks": [Meddling()]}
+
+
+def speech():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    sizes |= {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [4], "num_conv_pos_embedding_groups": 2}
+    noise = "hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout", "layerdrop", "mask_time_prob"
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(vocab_size=5, **sizes, **dict.fromkeys(noise, 0.0)))
+    data = [{"input_values": each, "labels": each[:8].view(2, 4).argmax(1) + 1} for each in torch.randn(29, 20)]
+    return {"model": model, "train_dataset": data}
+
+
 class OwnLoss(transformers.Trainer):
     """The most common subclass. It has no `__init__`."""
 
@@ -178,6 +223,8 @@ SCRIPTS = {
     "the same, with no accumulation": Script(classification, {"gradient_accumulation_steps": 1}),
     "label smoothing": Script(arguments={"label_smoothing_factor": 0.1, "num_train_epochs": 2.6}),
     "a callback that trains": Script(with_a_callback_that_trains, BY_EPOCH | {"eval_on_start": True}),
+    "a callback that meddles": Script(with_a_callback_that_meddles, {"eval_strategy": "steps", "eval_steps": 100}),
+    "a summed CTC loss": Script(speech, {"include_num_input_tokens_seen": "no"}),
     "early stopping, on a plateau": Script(stopping_early, BEST | PLATEAU | {"eval_steps": 2, "save_steps": 2}),
 }
 
@@ -187,6 +234,46 @@ SCRIPTS = {
 def test_what_people_train(cluster, make_cluster, tmp_path, script):
     stock = stock_run(make_cluster(), script, tmp_path)
     assert_as_stock([through_faults(cluster, script, tmp_path / "elf")], stock)
+
+
+class NoteSteps(TrainerCallback):
+    def on_evaluate(self, args, state, control, **_):
+        if state.is_world_process_zero:
+            with Path(args.output_dir, "evaluated").open("a") as file:
+                print(state.global_step, file=file)
+
+
+class WithABaseline(transformers.Trainer):
+    def train(self, *arguments):
+        self.evaluate()
+        return super().train(*arguments)
+
+
+def with_a_baseline():
+    return language_modelling() | {"trainer": WithABaseline, "callbacks": [NoteSteps()]}
+
+
+@pytest.mark.long
+def test_a_joiners_evaluation_before_training_overwrites_nothing(cluster, tmp_path):
+    script = Script(with_a_baseline, {"eval_strategy": "steps", "eval_steps": 3})
+    first = cluster.spawn(train, script, tmp_path / "elf", script={("after", 3): await_go})
+    first.reached("after", 3)
+    joiner = cluster.spawn(train, script, tmp_path / "elf")
+    assert first.result() and joiner.result()
+    assert (tmp_path / "elf/evaluated").read_text().split() == ["0", "3", "6", "9", "12", "15", "18", "21", "24"]
+
+
+@pytest.mark.long
+def test_a_leader_that_was_evicted_while_it_saved_removes_no_checkpoint(make_cluster, tmp_path):
+    script, cluster = Script(arguments=BEST | {"eval_steps": 2, "save_steps": 2}), make_cluster(lease=2)
+    stock = stock_run(make_cluster(), script, tmp_path)
+    trap = Trap(transformers.Trainer, "_save_rng_state", freeze)
+    frozen, other = cluster.start(
+        train, [{("after", 0): trap}, {("after", 8): await_workers(2)}], script, tmp_path / "elf"
+    )
+    other.reached("after", 8)
+    frozen.signal(signal.SIGCONT)
+    torch.testing.assert_close(other.result()["weights"], stock.result()["weights"], rtol=2e-5, atol=2e-5)
 
 
 def shard_of_rows(number):

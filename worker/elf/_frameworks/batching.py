@@ -2,12 +2,10 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import elf
-from elf._frameworks.losses import reduction_of
 
 
 class Batching(NamedTuple):
@@ -51,28 +49,6 @@ class Batching(NamedTuple):
 
     def batches_in(self, samples: int) -> int:
         return math.ceil(samples / self.batch_size)
-
-    def weigh(self, step: elf.Step, part_size: int, node: Any) -> tuple[float, float]:
-        """A factor for the part's loss, whose `grad_fn` is `node`, and the part's weight."""
-        size = samples_in_part(step, part_size)
-        whole = step.batch_size - (short := step.batch_size % self.batch_size)
-        # Accumulation gives an epoch's short last batch the weight of a whole one.
-        in_short = max(0, min(size, step.offset + size - whole)) if whole else 0
-        weight = size - in_short + in_short * self.batch_size / (short or 1)
-        if part_size == self.batch_size:
-            return 1, weight
-        count, is_sum = reduction_of(node)
-        if is_sum:
-            return (self.batch_size if step.offset < whole else short) / size, weight
-        if count is None:
-            return 1, weight
-        if self.accumulation > 1 and float(count) % size:
-            warnings.warn(
-                "the loss is a mean over tokens or class weights. elf takes it over the whole step, where the stock "
-                "gradient accumulation takes it over each batch, so the two differ as far as those counts do",
-                stacklevel=1,
-            )
-        return 1, weight * float(count) / size
 
 
 def samples_in_part(step: elf.Step, part_size: int) -> int:

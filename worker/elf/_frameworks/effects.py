@@ -1,5 +1,6 @@
 """What the user's code leaves behind in a part, which is one of several and may be dropped."""
 
+import warnings
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,9 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 import elf
-from elf._frameworks.attributes import is_plain
+from elf._frameworks.attributes import Attributes, is_plain
+
+_FIRST_CHECKED, _CHECKED_EVERY = range(2, 5), 1000  # parts, since a check copies the attributes
 
 
 @contextmanager
@@ -38,6 +41,26 @@ def _lists(owner: object, ignored: Container[str]) -> Iterator[tuple[list[Any], 
             yield from (([name, key], each) for key, each in value.items() if type(each) is list and is_plain(key))
 
 
+class TotalsCheck:
+    """A total that parts add to would have only this member's. The first part is free to set things up."""
+
+    def __init__(self, owner: object, ignored: Container[str]) -> None:
+        self._owner, self._ignored, self._parts = owner, ignored, 0
+
+    @contextmanager
+    def around_part(self) -> Iterator[None]:
+        self._parts += 1
+        is_due = self._parts in _FIRST_CHECKED or self._parts % _CHECKED_EVERY == 0
+        before = Attributes(self._owner, None, self._ignored) if is_due else None
+        yield
+        for name in before.changed() if before else ():
+            warnings.warn(
+                f"{type(self._owner).__name__}.{name} changes in a forward pass, and each worker runs only some of "
+                "those: append to a list, which elf joins, or count with the global step",
+                stacklevel=1,
+            )
+
+
 class RateCheck:
     """A part may set the learning rate, but not move it on."""
 
@@ -50,6 +73,6 @@ class RateCheck:
         if self._earlier and self._earlier[0] == batch and self._earlier[1] != rates:
             raise elf.UsageError(
                 "training_step changes the learning rate at each call, but runs for each part of a batch: use a "
-                "scheduler, or set the rate from global_step"
+                "scheduler, or set the rate in a hook that runs once a batch"
             )
         self._earlier = batch, rates

@@ -1,5 +1,6 @@
 """This worker's place in the job, as a framework's code asks for it at any time."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 import elf
 
@@ -20,13 +22,16 @@ class Member:
     def __init__(self) -> None:
         self.job: elf.Trainer | None = None
         self.is_in_step = False  # with the others, so that they make the same calls
+        self._is_catching_up = False
 
     @property
     def is_leader(self) -> bool:
-        return self.job is None or self.job.is_leader
+        return self.job.is_leader if self.job else not self._is_catching_up
 
     def on_leader(self, fn: Callable[[], Any]) -> Any:
         """Where the others do not come along, each worker runs `fn` for itself."""
+        if self._is_catching_up:
+            return None
         if self.job is None or not self.is_in_step:
             return fn()
         with self.by_itself():
@@ -45,16 +50,31 @@ class Member:
         finally:
             self.is_in_step = was
 
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """Around code that the job has run earlier. The files that it wrote then must stay."""
+        with self.by_itself(), replaced(self, _is_catching_up=True):
+            yield
+
+
+def is_running_elsewhere(options: Mapping[str, Any]) -> bool:
+    """Whether the controller has this job, and this process has not trained it."""
+    own = {name: each for name, each in options.items() if name not in ("checkpoint_dir", "resume_from")}
+    return _job(options) not in _JOBS_TRAINED and bool(elf.job_config(lambda _: {}, **own))
+
+
+def _job(options: Mapping[str, Any]) -> tuple[Any, Any]:
+    return options.get("controller") or os.environ.get("ELF_CONTROLLER", "").strip(), options.get("job")
+
 
 def refuse_second_run(options: Mapping[str, Any]) -> None:
     """With no controller named, each run is a job of its own."""
-    controller = options.get("controller") or os.environ.get("ELF_CONTROLLER", "").strip()
-    if (job := (controller, options.get("job"))) in _JOBS_TRAINED:
+    if (job := _job(options)) in _JOBS_TRAINED:
         raise elf.UsageError(
             "this process has trained its job already, and a worker that joins could not follow a second train() or "
             "fit(): run that as a script of its own, from this one's checkpoint"
         )
-    if controller:
+    if job[0]:
         _JOBS_TRAINED.add(job)
 
 
@@ -67,23 +87,43 @@ def merged(options: Mapping[str, Any], **own: Mapping[str, Any]) -> dict[str, An
 
 
 @contextmanager
-def changes_undone(model: nn.Module, optimizers: Sequence[Optimizer], *, to_weights: bool) -> Iterator[None]:
+def changes_undone(
+    model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], *, to_weights: bool
+) -> Iterator[None]:
     """Around hooks that a worker runs late. The state that it has got has their effects already."""
-    tensors = [_local(each) for each in (*model.parameters(), *model.buffers())] if to_weights else []
+    states = [{parameter: dict(values) for parameter, values in each.state.items()} for each in optimizers]
+    held = (*model.parameters(), *model.buffers(), *filter(torch.is_tensor, tree_leaves(states)))
+    tensors = [_local(each) for each in held] if to_weights else []
+    schedules = [copy.deepcopy(each.state_dict()) for each in schedulers]
     copies = [each.to("cpu", copy=True) for each in tensors]
     trained = [(each, each.requires_grad) for each in model.parameters()]
-    numbers = [(vars(m), {k: v for k, v in vars(m).items() if isinstance(v, int | float)}) for m in model.modules()]
+    numbers: list[tuple[Any, Any]] = [
+        (vars(m), {k: v for k, v in vars(m).items() if isinstance(v, int | float)}) for m in model.modules()
+    ]
+    numbers += [(each._modules, dict(each._modules)) for each in model.modules()]
     groups = [[(group, dict(group)) for group in each.param_groups] for each in optimizers]
     yield
     for tensor, saved in zip(tensors, copies, strict=True):
         tensor.copy_(saved)
     for parameter, flag in trained:
         parameter.requires_grad_(flag)
-    for optimizer, kept in zip(optimizers, groups, strict=True):
+    for scheduler, schedule in zip(schedulers, schedules, strict=True):
+        scheduler.load_state_dict(schedule)
+    for optimizer, state, kept in zip(optimizers, states, groups, strict=True):
+        optimizer.state.clear()
+        optimizer.state.update(state)
         optimizer.param_groups[:] = [group for group, _ in kept]
         numbers += kept
     for values, earlier in numbers:
         values.update(earlier)
+
+
+def require_same(before: Sequence[object], now: Sequence[object]) -> None:
+    if list(map(id, before)) != list(map(id, now)):
+        raise elf.UsageError(
+            "the optimizer or a scheduler has been replaced in training, which a worker that joins could not follow: "
+            "change its settings, or use SequentialLR"
+        )
 
 
 def _local(tensor: Any) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The Trainer's callbacks, on a member that may have joined late and may become the leader."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,18 +11,25 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from elf._frameworks.attributes import snapshot
 from elf._frameworks.callbacks import CarriedCallbacks
 from elf._frameworks.member import Member, replaced
-from elf.lightning._loggers import Loggers, set_rank_zero
+from elf.lightning._loggers import Loggers, is_unnamed, set_rank_zero
 
 # Readings of a clock, and what the leader's loggers decide.
 _NOT_CARRIED = {"_last_time_checked", "_start_time", "_end_time", "_offset", "_fs", "dirpath"}
 _LATE_HOOKS = "on_train_start", "on_train_epoch_start"
 
 
-class Callbacks:
-    """Until it joins, no worker logs or shows a bar."""
+def unplaced(trainer: Any) -> list[object]:
+    """The loggers and checkpoints for which the script has named no run or folder."""
+    checkpoints = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint) and each.dirpath is None]
+    return [*filter(is_unnamed, trainer.loggers), *checkpoints]
 
-    def __init__(self, trainer: Any, member: Member) -> None:
-        self._trainer, self._member, self.loggers = trainer, member, Loggers(trainer)
+
+class Callbacks:
+    """Until it joins, no worker logs or shows a bar. `once_unplaced` may since have been placed by a `validate()`."""
+
+    def __init__(self, trainer: Any, member: Member, once_unplaced: Sequence[object]) -> None:
+        self._trainer, self._member, self.loggers = trainer, member, Loggers(trainer, once_unplaced)
+        self._once_unplaced = once_unplaced
         self._is_leading, self._is_asked = False, False
         self._has_begun = self._has_led = False
         set_rank_zero(False)
@@ -35,7 +42,7 @@ class Callbacks:
         """Once the module's own callbacks are attached."""
         callbacks = self._trainer.callbacks
         self._bars = [each for each in callbacks if isinstance(each, ProgressBar) and getattr(each, "is_enabled", True)]
-        self._unplaced = [each for each in callbacks if isinstance(each, ModelCheckpoint) and each.dirpath is None]
+        self._unplaced = [each for each in callbacks if each in (*self._once_unplaced, *unplaced(self._trainer))]
         for bar in self._bars:
             bar.disable()
 
@@ -111,7 +118,7 @@ class Callbacks:
         self._take_over_loggers()
         if self._is_leading and not self._has_led:
             self._has_led, arguments = True, (self._trainer, self._trainer.lightning_module)
-            with self._member.by_itself(), replaced(arguments[1], _current_fx_name="on_train_start"):
+            with self._member.catching_up(), replaced(arguments[1], _current_fx_name="on_train_start"):
                 self._carried.set_up_as_leader()
                 for bar in self._bars:
                     bar.enable()

@@ -2,7 +2,7 @@
 
 import csv
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,13 +24,21 @@ def set_rank_zero(is_zero: bool) -> None:
     rank_zero_only.rank = utilities_rank_zero_only.rank = int(not is_zero)  # type: ignore[attr-defined]
 
 
+def _name_attribute(logger: object) -> str | None:
+    return next((each for kind, each in _NAMES.items() if isinstance(logger, kind)), None)
+
+
+def is_unnamed(logger: object) -> bool:
+    return bool((attribute := _name_attribute(logger)) and getattr(logger, attribute) is None)
+
+
 class Loggers:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, unnamed: Sequence[object]) -> None:
         self._trainer, self.runs = trainer, dict[str, Any]()
         self._unnamed: dict[str, tuple[Any, str]] = {}
         for name, logger in by_name(trainer.loggers).items():
-            if attribute := next((each for kind, each in _NAMES.items() if isinstance(logger, kind)), None):
-                self._unnamed |= {name: (logger, attribute)} if getattr(logger, attribute) is None else {}
+            if attribute := _name_attribute(logger):
+                self._unnamed |= {name: (logger, attribute)} if logger in unnamed else {}
             elif type(logger).__module__.startswith("lightning.") and not isinstance(logger, DummyLogger):
                 advice = "unless its own settings name the run: elf continues CSV, TensorBoard, W&B and MLflow runs"
                 warnings.warn(f"{type(logger).__name__} will begin a run at each new leader, {advice}", stacklevel=1)
@@ -42,6 +50,8 @@ class Loggers:
         self.runs = dict(runs)
         for name in runs.keys() & self._unnamed.keys():
             logger, attribute = self._unnamed[name]
+            if attribute == "_version" and logger._version != runs[name]:
+                logger._experiment = None  # of this worker's own run, from a `validate()` before the job
             setattr(logger, attribute, runs[name])
             if isinstance(logger, WandbLogger):
                 logger._wandb_init["id"] = runs[name]

@@ -12,29 +12,36 @@ from torch.utils._pytree import tree_leaves
 
 import elf
 from elf._frameworks.attributes import Attributes, snapshot
-from elf._frameworks.member import Member, changes_undone, merged, refuse_second_run, replaced
+from elf._frameworks.member import Member, changes_undone, merged, refuse_second_run, replaced, require_same
 from elf.lightning import _options
 from elf.lightning._callbacks import Callbacks
 from elf.lightning._data import SharedLoader
-from elf.lightning._parts import Parts
+from elf.lightning._parts import Parts, stock_attributes
 from elf.lightning._progress import Progress
+
+_SETTINGS = {"gradient_clip_val", "check_val_every_n_epoch", "val_check_batch", "log_every_n_steps"}  # hooks may edit
 
 
 class Loop:
     """For one call of `fit()`. It is also the holder of Lightning's own state, for elf's `state=`."""
 
-    def __init__(self, trainer: Any, member: Member, options: Mapping[str, Any]) -> None:
+    def __init__(self, trainer: Any, member: Member, options: Mapping[str, Any], unplaced: Sequence[object]) -> None:
         self._trainer, self._member, self._options = trainer, member, options
         self._fit, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._module = trainer.lightning_module
-        self.callbacks, self.is_in_part = Callbacks(trainer, member), False
+        self.callbacks, self.is_in_part = Callbacks(trainer, member, unplaced), False
         self._received: Mapping[str, Any] | None = None  # until this worker has begun
 
     # What joiners and elf's checkpoints get
 
     def _holders(self) -> dict[str, Any]:
         holders = {"progress": self._progress, "callbacks": self.callbacks, "attributes": self._attributes}
-        holders |= {"hparams": self._hparams, "metrics": self._parts.metrics, "results": self._parts.results}
+        holders |= {
+            "hparams": self._hparams,
+            "settings": self._settings,
+            "metrics": self._parts.metrics,
+            "results": self._parts.results,
+        }
         return holders | ({"datamodule": self._trainer.datamodule} if self._trainer.datamodule else {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,7 +66,8 @@ class Loop:
             return
         arguments = self._prepare()
         refuse_second_run(self._options)
-        state = {f"lr_scheduler {n}": each.scheduler for n, each in enumerate(trainer.lr_scheduler_configs)}
+        self._updaters = [*trainer.optimizers, *self._schedulers()]
+        state = {f"lr_scheduler {n}": each for n, each in enumerate(self._schedulers())}
         options = merged(self._options, state=state | {"lightning": self}, config=self._batching._asdict())
         scaler, validation = getattr(trainer.precision_plugin, "scaler", None), self._epoch_loop.val_loop
         with (
@@ -78,6 +86,9 @@ class Loop:
         self.callbacks.follow_leader()
         fit.on_run_end()
 
+    def _schedulers(self) -> list[Any]:
+        return [each.scheduler for each in self._trainer.lr_scheduler_configs]
+
     def _prepare(self) -> dict[str, Any]:
         """Returns the arguments for `steps`."""
         trainer, fit = self._trainer, self._fit
@@ -86,9 +97,10 @@ class Loop:
         _options.check_optimizer(trainer.optimizers[0])
         self._loader, self._batching, loader.is_set_up = loader, loader.batching, True
         self._parts, self._progress = Parts(trainer, loader), Progress(trainer, loader.batching.accumulation)
-        self._attributes = Attributes(self._module, self._module, {n for n in vars(self._module) if n.startswith("_")})
+        self._attributes = Attributes(self._module, self._module, stock_attributes())
         (view := Namespace()).__dict__ = self._module.hparams
         self._hparams = Attributes(view, None)
+        self._settings = Attributes(trainer, None, vars(trainer).keys() - _SETTINGS)
         self._progress.check_resume(self._batching.global_batch_size)
         self.callbacks.before_joining()
         for loop in (fit, self._epoch_loop, self._epoch_loop.val_loop):
@@ -117,8 +129,10 @@ class Loop:
             with self.callbacks.starting(is_late=False):
                 self._fit.on_run_start()
             return
-        undone = changes_undone(self._module, self._trainer.optimizers, to_weights=self.callbacks.has_late_hooks)
-        with member.by_itself(), self.callbacks.starting(is_late=True), undone:
+        undone = changes_undone(
+            self._module, self._trainer.optimizers, self._schedulers(), to_weights=self.callbacks.has_late_hooks
+        )
+        with member.catching_up(), self.callbacks.starting(is_late=True), undone:
             self._fit.on_run_start()
             if step and step.epoch == self._progress.epoch:
                 self._begin_epoch(step)
@@ -127,8 +141,10 @@ class Loop:
             self._attributes.warn_of_missing(received["attributes"])
 
     def _begin_epoch(self, step: elf.Step) -> None:
+        is_first = self._progress.epoch is None
         self._progress.before_epoch(step)
-        self._fit.on_advance_start()
+        if not (is_first and self._progress.first_batch(step)):  # within an epoch, from Lightning's checkpoint
+            self._fit.on_advance_start()
         self._epoch_loop.reset()
 
     def _train(self, step: elf.Step) -> None:
@@ -140,6 +156,7 @@ class Loop:
         parts.newest = parts.newest if (first := step.peek()) is None else first
         with loading.left_unchanged():
             self._begin_batch(step, 0)
+        require_same(self._updaters, [*trainer.optimizers, *self._schedulers()])
         loop.automatic_optimization._on_before_zero_grad(trainer.optimizers[0])
         loop.automatic_optimization._optimizer_zero_grad(loop.batch_idx, trainer.optimizers[0])
         self.callbacks.loggers.flush()

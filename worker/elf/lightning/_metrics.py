@@ -11,13 +11,16 @@ from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric, MetricCollection
 
 import elf
+from elf._frameworks.attributes import leaves
 
 _BESIDE_STATES = "_update_count", "_computed", "_forward_cache"
 
 
 class Metrics:
     def __init__(self, module: nn.Module) -> None:
-        self.named = {name: each for name, each in module.named_modules() if isinstance(each, Metric)}
+        unregistered = leaves({name: each for name, each in vars(module).items() if name != "_modules"})
+        found = {id(each): (name, each) for name, each in (*unregistered, *module.named_modules())}
+        self.named = {name: each for name, each in found.values() if isinstance(each, Metric)}
         for each in module.modules():
             if isinstance(each, MetricCollection) and not each._groups_checked:
                 each._enable_compute_groups = False  # each worker would guess them from its own first part

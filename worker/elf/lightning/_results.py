@@ -27,7 +27,7 @@ class Results:
         self._option_names = list(inspect.signature(LightningModule.log).parameters)[3:]
 
     @contextmanager
-    def recorded(self) -> Iterator[list[dict[str, Any]]]:
+    def recorded(self, samples: int) -> Iterator[list[dict[str, Any]]]:
         calls = []
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -37,7 +37,7 @@ class Results:
             options["reduce_fx"] = _name_of(options.get("reduce_fx", "mean"))
             if isinstance(value, Metric):
                 value, options["metric_attribute"] = None, options.get("metric_attribute") or self._names[id(value)]
-            count, is_sum = reduction_of(getattr(value, "grad_fn", None))
+            count, is_sum, *_ = reduction_of(getattr(value, "grad_fn", None), samples)
             calls.append({"name": name, "value": value, "options": options, "count": count, "is_sum": is_sum})
 
         with replaced(self._module, log=log):

@@ -20,6 +20,7 @@ from elf._frameworks.batching import Batching
 from elf._frameworks.loaders import Loading
 from elf._frameworks.member import Member, replaced
 from elf.lightning import _options
+from elf.lightning._callbacks import unplaced
 from elf.lightning._data import SharedLoader
 from elf.lightning._loop import Loop
 
@@ -40,6 +41,7 @@ class ElasticStrategy(SingleDeviceStrategy):
         self.parallel_devices: list[torch.device] = []  # Lightning puts `devices` here
         self._member = Member()
         self._loop: Loop | None = None
+        self._unplaced: list[object] = []
         self._batching: Batching | None = None  # the job's, or before that a checkpoint's
 
     @functools.cached_property
@@ -62,10 +64,11 @@ class ElasticStrategy(SingleDeviceStrategy):
 
     def connect(self, model: Any) -> None:
         super().connect(model)
-        if (trainer := model.trainer).state.fn == TrainerFn.FITTING:
+        self._unplaced += unplaced(trainer := model.trainer)
+        if trainer.state.fn == TrainerFn.FITTING:
             _options.check_trainer(trainer)
             self._member, self._batching = Member(), None
-            self._loop = Loop(trainer, self._member, self._elf_options)
+            self._loop = Loop(trainer, self._member, self._elf_options, self._unplaced)
             trainer.fit_loop.run = self._loop.run
         connector = trainer._data_connector
         connector.prepare_data = functools.partial(_in_turn, type(connector).prepare_data, connector)

@@ -62,7 +62,7 @@ class Callbacks:
         vars(self._trainer.state).update(dict.fromkeys(_FLAGS, is_leader := self._member.is_leader))
         if is_leader and not self._has_led:
             self._has_led = True
-            with self._member.by_itself():
+            with self._member.catching_up():
                 self._carried.set_up_as_leader()
 
     def mlflow_run(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ import elf
 from elf._frameworks.attributes import Attributes, is_plain, snapshot
 from elf._frameworks.batching import Batching
 from elf._frameworks.loaders import Loading
-from elf._frameworks.member import Member, changes_undone, merged, refuse_second_run, replaced
+from elf._frameworks.member import Member, changes_undone, merged, refuse_second_run, replaced, require_same
 from elf.transformers import _subclass, _trl
 from elf.transformers._accelerator import unprepared
 from elf.transformers._callbacks import Callbacks
@@ -26,6 +26,7 @@ _OF_STATE = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
+_INTERVALS = {"logging_steps", "eval_steps", "save_steps"}
 _OF_TRAINER = "_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step"
 
 
@@ -49,7 +50,13 @@ class Loop:
         self._model, _ = trainer._prepare_for_training(self._max_steps, loader, resume)
         self._optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         self._parts = Parts(trainer, self._batching, self._loading.part_size, self._optimizer)
-        self._attributes = [Attributes(trainer, None, _subclass.stock_attributes()), Attributes(args, None)]
+        self._updaters = trainer.optimizer, trainer.lr_scheduler
+        settings = args, getattr(trainer.model, "config", None), trainer.label_smoother
+        self._attributes = [
+            Attributes(trainer, None, _subclass.stock_attributes()),
+            Attributes(trainer.state, None, vars(trainer.state).keys() - _INTERVALS),
+            *(Attributes(each, None) for each in settings if hasattr(each, "__dict__")),
+        ]
         self.callbacks = Callbacks(trainer, member, self.record.runs)
         trainer._tr_loss, trainer._total_loss_scalar = torch.tensor(0.0, device=args.device), 0.0
         trainer._globalstep_last_logged = trainer._initial_global_step = trainer.state.global_step
@@ -148,8 +155,10 @@ class Loop:
                 trainer._evaluate(None, self._ignore_keys, skip_scheduler=True)
             return
         state = snapshot(self.callbacks.state_dict()["exported"])
-        undone = changes_undone(trainer.model, [self._optimizer], to_weights=self.callbacks.has_users_own)
-        with member.by_itself(), undone:
+        undone = changes_undone(
+            trainer.model, [self._optimizer], [trainer.lr_scheduler], to_weights=self.callbacks.has_users_own
+        )
+        with member.catching_up(), undone, replaced(trainer.state, log_history=list(trainer.state.log_history)):
             self.callbacks.begin()
             if step and step.epoch == self._epoch:
                 self._call("on_epoch_begin")
@@ -166,6 +175,7 @@ class Loop:
             self._epoch = step.epoch
             self._call("on_epoch_begin")
         self._call("on_step_begin")
+        require_same(self._updaters, (trainer.optimizer, trainer.lr_scheduler))
         if not self._model.training:  # `training_step` does both, but a member may have no part
             self._model.train()
         if callable(swap_weights := getattr(trainer.optimizer, "train", None)):

@@ -3,15 +3,18 @@
 import itertools
 import warnings
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
 
 import elf
 from elf._frameworks.batching import Batching
-from elf._frameworks.effects import RateCheck
+from elf._frameworks.effects import RateCheck, TotalsCheck
+from elf._frameworks.graphs import inputs_of, kind_of
+from elf._frameworks.losses import reduction_of
 from elf._frameworks.member import replaced
+from elf._frameworks.weights import PartWeights
 from elf.transformers import _subclass
 
 _PASSING_ON = {"__get__", "to", "dim", "size", "is_floating_point", "detach", "clone", "contiguous"}
@@ -19,8 +22,8 @@ _PASSING_ON = {"__get__", "to", "dim", "size", "is_floating_point", "detach", "c
 
 class Parts:
     def __init__(self, trainer: Any, batching: Batching, part_size: int, optimizer: Optimizer) -> None:
-        self._trainer, self._batching, self._part_size = trainer, batching, part_size
-        self._rates = RateCheck(optimizer)
+        self._trainer, self._batching, self._weights = trainer, batching, PartWeights(batching, part_size)
+        self._rates, self._totals = RateCheck(optimizer), TotalsCheck(trainer, _subclass.stock_attributes())
         self._uses_count: bool | None = None  # the first part shows
 
     def compute(self, step: elf.Step, model: Any, part: Any) -> None:
@@ -40,6 +43,12 @@ class Parts:
                     "the step is summed: add the losses up, or use elf.Trainer with torch.autograd.grad"
                 )
             self._uses_count = bool(uses) if is_watched else self._uses_count
+            if uses and self._batching.accumulation > 1 and reduction_of(loss.grad_fn, 0).has_penalty:
+                warnings.warn(
+                    "a penalty beside a loss that uses num_items_in_batch counts once a step, where the stock Trainer "
+                    "adds it for each accumulated batch: for both alike, divide it by the accumulation",
+                    stacklevel=1,
+                )
             factor, weight = self._weigh(step, loss, tokens)
             step.backward(loss if factor == 1 else loss * factor, weight, **options)
 
@@ -47,6 +56,7 @@ class Parts:
         with (
             trainer.accelerator.in_part(backward),
             replaced(trainer.args, gradient_accumulation_steps=1),
+            self._totals.around_part(),
             _subclass.effects_set_aside(trainer) as effects,
             torch.compiler.set_stance("force_eager") if is_watched else nullcontext(),
         ):
@@ -57,7 +67,7 @@ class Parts:
 
     def _weigh(self, step: elf.Step, loss: torch.Tensor, tokens: float | None) -> tuple[float, float]:
         """A factor for the loss, and the part's weight."""
-        trainer, node = self._trainer, loss.grad_fn
+        trainer, node = self._trainer, cast(Any, loss.grad_fn)
         is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
         if is_scaled is None:
             is_scaled = trainer.compute_loss_func is not None or (
@@ -65,17 +75,23 @@ class Parts:
             )
         if is_scaled and tokens is not None and self._uses_count is not False:
             return 1, tokens
-        if node and not is_scaled and node.name() == "DivBackward0":  # by the accumulation, which is 1 here
-            node = node.next_functions[0][0]
-        factor, weight = self._batching.weigh(step, self._part_size, node)
+        # The Trainer has multiplied it by the processes, or divided it by the accumulation. Both are 1 here.
+        if kind_of(node) == ("Mul" if is_scaled else "Div") and _is_one(node._saved_other):
+            node = inputs_of(node)[0]
+        factor, weight = self._weights.weigh(step, node)
         if is_scaled and self._batching.accumulation > 1:
             warnings.warn(
                 "the loss ignores num_items_in_batch, so, as in the stock Trainer, gradient accumulation adds the "
-                "batches' losses up: for their mean, set trainer.model_accepts_loss_kwargs = False",
+                "batches' losses up: for their mean, set trainer.model_accepts_loss_kwargs = False. Dividing by the "
+                "accumulation does not work here, since compute_loss sees that as 1",
                 stacklevel=1,
             )
             factor *= self._batching.batches_in(step.batch_size)
         return factor, weight
+
+
+def _is_one(factor: Any) -> bool:
+    return factor is not None and torch.as_tensor(factor).is_cpu and bool(factor == 1)
 
 
 def _watched(count: torch.Tensor, uses: list[str]) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +25,7 @@ def stock_attributes() -> frozenset[str]:
 @contextmanager
 def effects_set_aside(trainer: Any) -> Iterator[list[dict[str, Any]]]:
     """Afterwards the list has what a part has logged and gathered, if anything, for `apply_effects` on every member."""
-    found, logs, numbers = list[dict[str, Any]](), [], _numbers(trainer)
+    found, logs = list[dict[str, Any]](), []
     with (
         _trl.metrics_set_aside(trainer) as metrics,
         appends_taken_back(trainer, stock_attributes()) as appended,
@@ -35,13 +34,6 @@ def effects_set_aside(trainer: Any) -> Iterator[list[dict[str, Any]]]:
         yield found
     if metrics or appended or logs:
         found.append({"metrics": metrics, "appended": appended, "logs": logs})
-    for name, value in _numbers(trainer).items():
-        if value != numbers.get(name):
-            warnings.warn(
-                f"{type(trainer).__name__}.{name} changes in a forward pass, and each worker runs only some of those: "
-                "append to a list, which elf joins, or count with state.global_step",
-                stacklevel=1,
-            )
 
 
 def apply_effects(trainer: Any, parts: Iterable[Mapping[str, Any]]) -> None:
@@ -50,8 +42,3 @@ def apply_effects(trainer: Any, parts: Iterable[Mapping[str, Any]]) -> None:
         append(trainer, part["appended"], trainer.args.device)
         for logs in part["logs"]:
             trainer.log(logs)
-
-
-def _numbers(trainer: Any) -> dict[str, Any]:
-    own = vars(trainer).keys() - stock_attributes()
-    return {name: repr(value) for name in own if isinstance(value := vars(trainer)[name], int | float)}

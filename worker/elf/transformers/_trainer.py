@@ -2,13 +2,15 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from transformers.trainer_utils import rotate_checkpoints
 
 import elf
-from elf._frameworks.member import Member
+from elf._frameworks.member import Member, is_running_elsewhere, replaced
 from elf.transformers import _options
 from elf.transformers._accelerator import Accelerator, shard_on_the_cpu_too, use_one_device
 from elf.transformers._evaluation import evaluate_together
@@ -65,6 +67,13 @@ class Trainer(transformers.Trainer):
     def hyperparameter_search(self, *arguments: Any, **options: Any) -> Any:
         _options.check_trainer(self, Trainer, trial=True)
 
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        if self._loop or self.is_fsdp_enabled or not is_running_elsewhere(self._elf_options):
+            return super().evaluate(*arguments, **options)
+        warnings.warn("the job has begun, so this evaluation before train() logs and saves nothing", stacklevel=2)
+        with self._member.catching_up(), replaced(self.state, is_world_process_zero=False, is_local_process_zero=False):
+            return super().evaluate(*arguments, **options)
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -102,12 +111,19 @@ class Trainer(transformers.Trainer):
         def save() -> str | None:
             if loop and self.args.should_save:
                 loop.record.write(os.path.join(str(self.args.output_dir), f"checkpoint-{self.state.global_step}"))
-            stock(model, trial)
+            with replaced(self.args, save_total_limit=None):
+                stock(model, trial)
             return self.state.best_model_checkpoint
 
         self.state.best_model_checkpoint = self._member.on_leader(save) or self.state.best_model_checkpoint
+        self._member.on_leader(self._remove_old_checkpoints)  # not by a leader that was evicted while it saved
         if loop:
             loop.callbacks.follow_leader()
+
+    def _remove_old_checkpoints(self) -> None:
+        if self.args.should_save:
+            folder, best = str(self.args.output_dir), self.state.best_model_checkpoint
+            rotate_checkpoints(folder, self.args.save_total_limit, best, use_mtime=True)
 
     def _load_best_model(self) -> None:
         if not os.path.isdir(path := str(self.state.best_model_checkpoint)):
