@@ -276,6 +276,10 @@ def every_step():
 class Shrinking(Classifier):
     def on_train_epoch_start(self):
         self.net[0].weight.data.mul_(0.9)
+        self.factor = 0.5**self.current_epoch
+
+    def training_step(self, batch, batch_idx):
+        return self.factor * super().training_step(batch, batch_idx)
 
 
 @pytest.mark.long

@@ -44,6 +44,7 @@ def test_through_the_leaders_death_and_a_join(any_cluster, alone, tmp_path):
     assert_saved(tmp_path / "elf", joiner.result()["weights"])
     names = [[each.name for each in (tmp_path / kind).glob("checkpoint-*")] for kind in ("elf", "stock")]
     assert names[0] == names[1]
+    assert torch.load(tmp_path / "elf" / names[0][0] / "training_args.bin", weights_only=False).save_total_limit == 1
     assert not any("[warning] a" in each.output for each in any_cluster.processes)
 
 

@@ -98,12 +98,14 @@ class FactorsInADict(AtStep3):
     def network(self):
         model = super().network()
         model.scaling = self.scaling = {"default": 1.0}
+        model.newest = {"batch": None}
         return model
 
     def change(self):
         self.scaling["default"] /= 2
 
     def loss(self, batch):
+        self.model.newest["batch"] = batch
         return super().loss(batch) * self.scaling["default"]
 
 

@@ -16,6 +16,13 @@ def each(x, y):
     return F.cross_entropy(x, y, reduction="none")
 
 
+def in_slots(*terms):
+    slots = torch.zeros(len(terms), dtype=torch.float64)
+    for number, term in enumerate(terms):
+        slots[number] = term
+    return slots
+
+
 def soft(y):
     return F.one_hot(y, 3).double().softmax(1)
 
@@ -64,6 +71,16 @@ LOSSES = {
     "a batchmean of selected rows": lambda x, y, w: F.kl_div(x[y != 1], soft(y)[y != 1], reduction="batchmean"),
     "given to each row": lambda x, y, w: x[y != 1].mean().expand(len(y)).mean(),
     "a mean of columns": lambda x, y, w: (x.square().sum(0) / len(y)).mean(),
+    "means in slots": lambda x, y, w: in_slots(F.cross_entropy(x, y), x.square().mean()).sum(),
+    "their mean": lambda x, y, w: in_slots(F.cross_entropy(x, y), x.square().mean()).mean(),
+    "means that are joined": lambda x, y, w: torch.cat([F.cross_entropy(x, y)[None], x.mean()[None]]).sum(),
+    "a mean with a dimension": lambda x, y, w: (x.new_zeros(1) + F.cross_entropy(x, y, CLASS_WEIGHTS).view(1)).sum(),
+    "columns, from the right": lambda x, y, w: x.square().mean(-2).clamp(min=0).sum(),
+    "the last of as many times": lambda x, y, w: F.mse_loss(x.expand(5, -1, -1)[-1], soft(y)),
+    "a mean of weighted terms": lambda x, y, w: (torch.stack([x.mean(), x.abs().mean(), x.exp().mean()]) * w[0]).mean(),
+    "as many learned factors": lambda x, y, w: (s := w[0, :2])[0].exp() * F.cross_entropy(x, y) + s[0] + s[1],
+    "each token's loss, summed": lambda x, y, w: each(x.repeat(3, 1), y.repeat(3)).sum(),
+    "one selected element": lambda x, y, w: x[:, 0][y == 0].mean(),
     "selected, then negated": lambda x, y, w: (-x[y != 1]).mean(),
     "masked, and summed twice": lambda x, y, w: (x * (y != 1)[:, None]).sum(-1).sum() / (y != 1).sum(),
     "two means over samples": lambda x, y, w: F.cross_entropy(x, y) + F.mse_loss(x, soft(y)),
@@ -106,6 +123,16 @@ def test_a_loss_that_no_weights_put_together_gets_a_warning(loss):
         assert not torch.isclose(*in_parts_and_whole(loss))
 
 
-def test_a_sum_times_a_factor_is_taken_for_a_mean():
-    with pytest.warns(UserWarning, match="takes it for a mean"):
-        torch.testing.assert_close(*in_parts_and_whole(lambda x, y, w: each(x, y).sum() * (1 / len(y))))
+PERHAPS_SUMS = {
+    "times a share": lambda x, y, w: each(x, y).sum() * (1 / len(y)),
+    "of some columns' means": lambda x, y, w: x.mean(0)[torch.tensor([0, 2])].sum(),
+    "over time": lambda x, y, w: x.T.mean(-1).sum(),
+    "of as many heads as samples": lambda x, y, w: sum(F.cross_entropy(head, y) for head in x.expand(5, -1, -1)),
+    "of nothing": lambda x, y, w: x[y > 5].sum() + x.square().mean(),
+}
+
+
+@pytest.mark.parametrize("loss", PERHAPS_SUMS.values(), ids=PERHAPS_SUMS)
+def test_a_sum_that_may_not_be_over_samples_is_taken_for_a_mean(loss):
+    with pytest.warns(UserWarning, match="takes (it for a mean|those for heads)"):
+        torch.testing.assert_close(*in_parts_and_whole(loss))

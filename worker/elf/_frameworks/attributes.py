@@ -50,7 +50,9 @@ class Attributes:
         return {name: self._known[name] for name in own}
 
     def _forget_values(self) -> None:
-        self._at_start = {name: each for name, each in self._at_start.items() if not is_plain(each)}
+        """An open file stays news too, so that the flags beside it are not carried."""
+        kept = {name: each for name, each in self._at_start.items() if not is_plain(each)}
+        self._at_start = {name: each for name, each in kept.items() if not hasattr(type(each), "close")}
         for helper in self._known.values():
             helper._forget_values()
 
@@ -59,7 +61,7 @@ class Attributes:
         return {
             name: each
             for name, each in leaves({name: value for name, value in self._own().items() if not is_plain(value)})
-            if (isinstance(each, nn.Parameter) or hasattr(each, "load_state_dict")) and not self._is_trained(each)
+            if (isinstance(each, nn.Parameter) or _has_state(each)) and not self._is_trained(each)
         }
 
     def _own(self) -> dict[str, Any]:
@@ -71,7 +73,7 @@ class Attributes:
             if is_plain(value):
                 if name not in self._at_start or not are_equal(value, self._at_start[name]):
                     values[name] = value
-            elif not hasattr(value, "load_state_dict") and value is not self._at_start.get(name):
+            elif not _has_state(value) and value is not self._at_start.get(name):
                 left.append(name)
         if left:  # a flag may say that this process has opened it
             left += [name for name, value in values.items() if isinstance(value, bool)]
@@ -146,6 +148,10 @@ def _tensors(value: object) -> list[torch.Tensor]:
     return [each for _, each in leaves({"": value}) if isinstance(each, torch.Tensor)]
 
 
+def _has_state(value: object) -> bool:
+    return hasattr(type(value), "load_state_dict")
+
+
 def _is_helper(value: object) -> bool:
     """Of a class of the script's, and neither data nor a trainer."""
     if any(hasattr(type(value), each) for each in ("load_state_dict", "__getitem__", "__iter__", "fit", "train")):
@@ -159,12 +165,22 @@ def _is_helper(value: object) -> bool:
 def is_plain(value: object) -> bool:
     """Whether elf can send it."""
     if isinstance(value, Mapping):
-        return all(map(is_plain, value.items()))
+        return _can_be_copied(value) and all(map(is_plain, value.items()))
     if isinstance(value, list | tuple | set | deque):
         return all(map(is_plain, value))
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
-    return isinstance(value, _SCALARS | torch.Tensor) and not isinstance(value, nn.Parameter)
+    if isinstance(value, torch.Tensor):
+        return value.layout in (torch.strided, torch.sparse_coo) and not isinstance(value, nn.Parameter)
+    return isinstance(value, _SCALARS)
+
+
+def _can_be_copied(value: object) -> bool:
+    try:
+        hasattr(value, "__deepcopy__")
+    except KeyError:  # a dict whose `__getattr__` is `__getitem__`
+        return False
+    return True
 
 
 def snapshot(value: Any) -> Any:
@@ -179,8 +195,14 @@ def are_equal(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple | deque):
         return len(a) == len(b) and all(map(are_equal, a, b))
     if isinstance(a, torch.Tensor):
-        return a.device == b.device and torch.equal(a, b)
-    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
+        if (a.device, a.layout, a.shape) != (b.device, b.layout, b.shape):
+            return False
+        if a.is_sparse:
+            return are_equal(*([each.indices(), each.values()] for each in (a.coalesce(), b.coalesce())))
+    elif isinstance(a, np.ndarray) and a.shape != b.shape:
+        return False
+    same = (a == b) | ((a != a) & (b != b))  # NaN is unchanged too
+    return bool(same if isinstance(same, bool) else same.all())
 
 
 def _assign(owner: object, name: str, value: Any) -> None:

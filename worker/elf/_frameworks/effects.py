@@ -13,6 +13,7 @@ import elf
 from elf._frameworks.attributes import Attributes, is_plain
 
 _FIRST_CHECKED, _CHECKED_EVERY = range(2, 5), 1000  # parts, since a check copies the attributes
+_MOST_ITEMS = 1024  # more are taken for data
 
 
 @contextmanager
@@ -51,7 +52,7 @@ class TotalsCheck:
     def around_part(self) -> Iterator[None]:
         self._parts += 1
         is_due = self._parts in _FIRST_CHECKED or self._parts % _CHECKED_EVERY == 0
-        before = Attributes(self._owner, None, self._ignored) if is_due else None
+        before = Attributes(self._owner, None, self._passed_over()) if is_due else None
         yield
         for name in before.changed() if before else ():
             warnings.warn(
@@ -59,6 +60,13 @@ class TotalsCheck:
                 "those: append to a list, which elf joins, or count with the global step",
                 stacklevel=1,
             )
+
+    def _passed_over(self) -> set[str]:
+        return {
+            name
+            for name, each in vars(self._owner).items()
+            if name in self._ignored or (isinstance(each, list | tuple | dict | set) and len(each) > _MOST_ITEMS)
+        }
 
 
 class RateCheck:

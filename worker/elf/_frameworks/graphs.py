@@ -7,11 +7,12 @@ from typing import Any
 SAME_VALUES = {"ToCopy", "Clone", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Stack"}
 LINEAR = SAME_VALUES | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "MaskedFill", "Where", "Slice"}
 _SIMPLE = LINEAR | {"Abs", "Pow", "Sqrt", "Exp", "Log", "Relu", "Softplus", "LogSoftmax", "Norm", "LinalgVectorNorm"}
-_ON_WEIGHTS = _SIMPLE | {"T", "Permute", "Transpose", "Cat", "MseLoss", "Mm"}
+_SIMPLE |= {"Clamp", "ClampMin", "Sigmoid", "Tanh"}
+_ON_WEIGHTS = _SIMPLE | {"Select", "Unbind", "T", "Permute", "Transpose", "Cat", "MseLoss", "Mm"}
 
 
 def kind_of(node: Any) -> str:
-    return "" if node is None else str(node.name()).partition("Backward")[0]
+    return "" if node is None else str(node.name()).partition("Backward")[0].rpartition(":")[2]
 
 
 def inputs_of(node: Any) -> list[Any]:
@@ -19,8 +20,24 @@ def inputs_of(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions]
 
 
-def is_scalar(node: Any) -> bool:
-    return len(node._input_metadata) == 1 and not node._input_metadata[0].shape
+def shape_of(node: Any) -> list[int]:
+    return list(node._input_metadata[0].shape)
+
+
+def is_number(node: Any) -> bool:
+    """A scalar, perhaps given dimensions. One row's loss, or one selected element, is none."""
+    if not shape_of(node):
+        return True
+    is_passed_on = set(shape_of(node)) == {1} and kind_of(node) in SAME_VALUES - {"Stack"} | {"Add", "Mul"}
+    return is_passed_on and all(map(is_number, filter(None, inputs_of(node))))
+
+
+def is_list_of_terms(node: Any) -> bool:
+    """As `stack`, `cat` or `terms[i] = x` makes one."""
+    inputs = list(filter(None, inputs_of(node)))
+    if kind_of(node) == "CopySlices":
+        return is_number(inputs[-1])
+    return kind_of(node) == "Stack" or (kind_of(node) == "Cat" and all(map(is_number, inputs)))
 
 
 def behind(node: Any) -> Iterator[Any]:
@@ -45,12 +62,15 @@ def is_of_weights_alone(node: Any) -> bool:
     return True
 
 
-def reduces_rows(node: Any, *kinds: str) -> bool:
-    return kind_of(node) in kinds and 0 in getattr(node, "_saved_dim", (0,))
+def reduces_rows(node: Any, kind: str) -> bool:
+    if kind_of(node) != kind:
+        return False
+    first = 0, 2**64 - len(shape_of(inputs_of(node)[0]))  # torch gives a negative one unsigned
+    return any(each in first for each in getattr(node, "_saved_dim", (0,)))
 
 
 def is_one_row(node: Any, rows: int) -> bool:
     """As `for row in x` or `x[i]` gives it."""
-    if kind_of(node) == "Unbind":
-        return node._saved_dim == 0 and len(node._input_metadata) == rows
-    return bool(kind_of(node) == "Select" and node._saved_dim == 0 and node._saved_self_sym_sizes[0] == rows)
+    if kind_of(node) not in ("Unbind", "Select") or node._saved_dim:
+        return False
+    return shape_of(inputs_of(node)[0])[0] == rows

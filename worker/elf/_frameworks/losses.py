@@ -12,6 +12,7 @@ from elf._frameworks.graphs import behind, inputs_of, kind_of
 
 _MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction
 _MOST_NODES = 10_000
+_SELECTIONS = "Index", "MaskedSelect"
 
 Count = float | torch.Tensor | None  # such as the targets that are not ignored, or their weights. None: the samples
 
@@ -44,16 +45,23 @@ def reduction_of(node: Any, samples: int) -> Reduction:
     """`node` is a part's `grad_fn`. Of several terms, the first of torch's loss functions counts, or else the first."""
     found = list(_terms(node))
     of_data = [each for each in found if not graphs.is_of_weights_alone(each.node)] or found
-    terms = [_read(each, samples) for each in sorted(of_data, key=lambda each: not _code(each.node))]
+    rows = [row for each in of_data for row in list(behind(each.node))[-1:] if graphs.is_one_row(row, samples)]
+    # One head's or one time step's output has all samples still.
+    may_be_heads = samples > 1 and any(graphs.shape_of(each)[:1] == [samples] for each in rows)
+    is_loop = len(rows) >= samples and not may_be_heads
+    terms = [_read(each, samples, is_loop=is_loop) for each in sorted(of_data, key=lambda each: not _code(each.node))]
     undivided = [each for each in terms if each.is_total and each.divisor is None]
     if not terms:
         return Reduction()
     has_penalty = len(terms) < len(found)
-    if any(not each.is_scaled for each in undivided) and terms[0] in undivided:
+    plain = [each for each in undivided if not each.is_scaled]
+    if plain and (len(undivided) == len(terms) or (plain[0] is terms[0] and _code(terms[0].node))):
         is_mixed = has_penalty or not all(each.is_total for each in terms)
         return Reduction(is_sum=True, doubt="adds a penalty or a mean to a sum, which each part then counts" * is_mixed)
     first, *others = (each.denominator for each in terms)
     doubt = "has a sum that is not divided by a count, and elf takes it for a mean" * bool(undivided)
+    if may_be_heads and len(rows) >= samples:
+        doubt = "has a term for each row of a square tensor, and elf takes those for heads, not samples"
     return Reduction(first, of_other_terms=others, has_penalty=has_penalty, doubt=doubt)
 
 
@@ -80,13 +88,15 @@ def _inner_terms(term: _Term) -> list[_Term] | None:
         if len(used) != 1 or (kind == "Div" and used[0] is not inputs[0]):
             return None
         term = term._replace(is_scaled=True)
-    elif kind in ("Mean", "Sum") and (kind_of(inputs[0]) == "Stack" or graphs.is_scalar(inputs[0])):
-        term = term._replace(is_in_mean=term.is_in_mean or (kind == "Mean" and kind_of(inputs[0]) == "Stack"))
-    elif kind == "Mean" and kind_of(inputs[0]) == "Expand" and graphs.is_scalar(inputs_of(inputs[0])[0]):
+    elif kind in ("Mean", "Sum") and graphs.is_list_of_terms(inputs[0]):
+        term = term._replace(is_in_mean=term.is_in_mean or kind == "Mean")
+    elif kind in ("Mean", "Sum") and graphs.is_number(inputs[0]):
+        pass
+    elif kind == "Mean" and kind_of(inputs[0]) == "Expand" and graphs.is_number(inputs_of(inputs[0])[0]):
         used = inputs_of(inputs[0])
     elif kind == "Add" and (unsmoothed := _without_smoothing(inputs)):
         used = [unsmoothed]
-    elif kind not in {"Add", "Sub", "Neg"} | graphs.SAME_VALUES:
+    elif kind not in {"Add", "Sub", "Neg", "Cat", "CopySlices"} | graphs.SAME_VALUES:
         return None
     return [term._replace(node=each) for each in used]
 
@@ -102,10 +112,10 @@ def _code(node: Any) -> int:
     return int(getattr(node, "_saved_reduction", 0))
 
 
-def _read(term: _Term, samples: int) -> _Term:
+def _read(term: _Term, samples: int, *, is_loop: bool) -> _Term:
     node, kind = term.node, kind_of(term.node)
     chain = list(behind(node))
-    if chain and graphs.is_one_row(chain[-1], samples):  # of a loop over the samples
+    if is_loop and chain and graphs.is_one_row(chain[-1], samples):
         return term._replace(is_total=not term.is_in_mean)
     if _code(node) == _MEAN:
         return term._replace(elements=node._saved_total_weight if "Nll" in kind else node._saved_target.numel())
@@ -113,10 +123,15 @@ def _read(term: _Term, samples: int) -> _Term:
         return term._replace(is_total=True)
     if kind not in ("Mean", "Sum") or any(graphs.reduces_rows(each, "Mean") for each in chain):
         return term
+    is_selection = kind_of(chain[-1]) in _SELECTIONS
     if kind == "Mean":
-        has_rows = not any(graphs.reduces_rows(each, "Sum") for each in chain)
-        return term._replace(elements=getattr(node, "_saved_self_sym_numel", None) if has_rows else None)
-    return _with_inner_factors(term._replace(is_total=True), chain)
+        is_counted = is_selection and not any(graphs.reduces_rows(each, "Sum") for each in chain)
+        return term._replace(elements=getattr(node, "_saved_self_sym_numel", None) if is_counted else None)
+    has_rows = graphs.shape_of(chain[0])[:1] == [samples] and not any(kind_of(each) == "Mean" for each in chain)
+    is_sure = (
+        (has_rows and not is_selection) or hasattr(chain[0], "_saved_reduction") or kind_of(chain[-1]) == "LogSoftmax"
+    )
+    return _with_inner_factors(term._replace(is_total=True, is_scaled=term.is_scaled or not is_sure), chain)
 
 
 def _with_inner_factors(term: _Term, chain: Sequence[Any]) -> _Term:

@@ -1,15 +1,9 @@
 """This worker's place in the job, as a framework's code asks for it at any time."""
 
-import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-
-import torch
-from torch import nn
-from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 import elf
 
@@ -86,49 +80,12 @@ def merged(options: Mapping[str, Any], **own: Mapping[str, Any]) -> dict[str, An
     return {"progress": False, **options} | {name: {**(options.get(name) or {}), **own[name]} for name in own}
 
 
-@contextmanager
-def changes_undone(
-    model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], *, to_weights: bool
-) -> Iterator[None]:
-    """Around hooks that a worker runs late. The state that it has got has their effects already."""
-    states = [{parameter: dict(values) for parameter, values in each.state.items()} for each in optimizers]
-    held = (*model.parameters(), *model.buffers(), *filter(torch.is_tensor, tree_leaves(states)))
-    tensors = [_local(each) for each in held] if to_weights else []
-    schedules = [copy.deepcopy(each.state_dict()) for each in schedulers]
-    copies = [each.to("cpu", copy=True) for each in tensors]
-    trained = [(each, each.requires_grad) for each in model.parameters()]
-    numbers: list[tuple[Any, Any]] = [
-        (vars(m), {k: v for k, v in vars(m).items() if isinstance(v, int | float)}) for m in model.modules()
-    ]
-    numbers += [(each._modules, dict(each._modules)) for each in model.modules()]
-    groups = [[(group, dict(group)) for group in each.param_groups] for each in optimizers]
-    yield
-    for tensor, saved in zip(tensors, copies, strict=True):
-        tensor.copy_(saved)
-    for parameter, flag in trained:
-        parameter.requires_grad_(flag)
-    for scheduler, schedule in zip(schedulers, schedules, strict=True):
-        scheduler.load_state_dict(schedule)
-    for optimizer, state, kept in zip(optimizers, states, groups, strict=True):
-        optimizer.state.clear()
-        optimizer.state.update(state)
-        optimizer.param_groups[:] = [group for group, _ in kept]
-        numbers += kept
-    for values, earlier in numbers:
-        values.update(earlier)
-
-
 def require_same(before: Sequence[object], now: Sequence[object]) -> None:
     if list(map(id, before)) != list(map(id, now)):
         raise elf.UsageError(
             "the optimizer or a scheduler has been replaced in training, which a worker that joins could not follow: "
             "change its settings, or use SequentialLR"
         )
-
-
-def _local(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor.data.to_local() if hasattr(tensor, "to_local") else tensor.data
-    return local
 
 
 @contextmanager

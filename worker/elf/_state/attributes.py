@@ -129,6 +129,8 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any
 
 
 def _are_same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, _Other) and second.mark == len(first):
+        return True  # its slots have been filled, as a cache's are
     return first is second or (type(first) is type(second) and bool(first == second))
 
 

@@ -3,6 +3,7 @@
 import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import elf
 from elf._frameworks.attributes import Attributes, snapshot
-from elf._frameworks.member import Member, changes_undone, merged, refuse_second_run, replaced, require_same
+from elf._frameworks.late_hooks import settings_undone, updates_undone
+from elf._frameworks.member import Member, merged, refuse_second_run, replaced, require_same
 from elf.lightning import _options
 from elf.lightning._callbacks import Callbacks
 from elf.lightning._data import SharedLoader
@@ -129,10 +131,12 @@ class Loop:
             with self.callbacks.starting(is_late=False):
                 self._fit.on_run_start()
             return
-        undone = changes_undone(
-            self._module, self._trainer.optimizers, self._schedulers(), to_weights=self.callbacks.has_late_hooks
-        )
-        with member.catching_up(), self.callbacks.starting(is_late=True), undone:
+        with (
+            member.catching_up(),
+            self.callbacks.starting(is_late=True),
+            settings_undone(self._module),
+            self._updates_undone(),
+        ):
             self._fit.on_run_start()
             if step and step.epoch == self._progress.epoch:
                 self._begin_epoch(step)
@@ -140,10 +144,17 @@ class Loop:
             self.load_state_dict(received)
             self._attributes.warn_of_missing(received["attributes"])
 
+    def _updates_undone(self) -> AbstractContextManager[None]:
+        has_hooks = self.callbacks.has_late_hooks
+        return updates_undone(self._module, self._trainer.optimizers, self._schedulers(), to_tensors=has_hooks)
+
     def _begin_epoch(self, step: elf.Step) -> None:
         is_first = self._progress.epoch is None
         self._progress.before_epoch(step)
-        if not (is_first and self._progress.first_batch(step)):  # within an epoch, from Lightning's checkpoint
+        if is_first and self._progress.first_batch(step):  # within an epoch, from Lightning's checkpoint
+            with self._member.catching_up(), self._updates_undone():
+                self._fit.on_advance_start()
+        else:
             self._fit.on_advance_start()
         self._epoch_loop.reset()
 

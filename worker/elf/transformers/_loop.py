@@ -14,8 +14,9 @@ from transformers import optimization
 import elf
 from elf._frameworks.attributes import Attributes, is_plain, snapshot
 from elf._frameworks.batching import Batching
+from elf._frameworks.late_hooks import settings_undone, updates_undone
 from elf._frameworks.loaders import Loading
-from elf._frameworks.member import Member, changes_undone, merged, refuse_second_run, replaced, require_same
+from elf._frameworks.member import Member, merged, refuse_second_run, replaced, require_same
 from elf.transformers import _subclass, _trl
 from elf.transformers._accelerator import unprepared
 from elf.transformers._callbacks import Callbacks
@@ -155,10 +156,13 @@ class Loop:
                 trainer._evaluate(None, self._ignore_keys, skip_scheduler=True)
             return
         state = snapshot(self.callbacks.state_dict()["exported"])
-        undone = changes_undone(
-            trainer.model, [self._optimizer], [trainer.lr_scheduler], to_weights=self.callbacks.has_users_own
-        )
-        with member.catching_up(), undone, replaced(trainer.state, log_history=list(trainer.state.log_history)):
+        model, has_hooks = trainer.model, self.callbacks.has_users_own
+        with (
+            member.catching_up(),
+            settings_undone(model),
+            updates_undone(model, [self._optimizer], [trainer.lr_scheduler], to_tensors=has_hooks),
+            replaced(trainer.state, log_history=list(trainer.state.log_history)),
+        ):
             self.callbacks.begin()
             if step and step.epoch == self._epoch:
                 self._call("on_epoch_begin")

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import transformers
 from transformers.trainer_utils import rotate_checkpoints
@@ -71,7 +72,12 @@ class Trainer(transformers.Trainer):
         if self._loop or self.is_fsdp_enabled or not is_running_elsewhere(self._elf_options):
             return super().evaluate(*arguments, **options)
         warnings.warn("the job has begun, so this evaluation before train() logs and saves nothing", stacklevel=2)
-        with self._member.catching_up(), replaced(self.state, is_world_process_zero=False, is_local_process_zero=False):
+        handler, trackers = self.callback_handler, "transformers.integrations"  # which would never begin their runs
+        with (
+            self._member.catching_up(),
+            replaced(self.state, is_world_process_zero=False, is_local_process_zero=False),
+            replaced(handler, callbacks=[each for each in handler.callbacks if trackers not in type(each).__module__]),
+        ):
             return super().evaluate(*arguments, **options)
 
     def evaluation_loop(
@@ -111,7 +117,7 @@ class Trainer(transformers.Trainer):
         def save() -> str | None:
             if loop and self.args.should_save:
                 loop.record.write(os.path.join(str(self.args.output_dir), f"checkpoint-{self.state.global_step}"))
-            with replaced(self.args, save_total_limit=None):
+            with mock.patch.object(transformers.trainer, "rotate_checkpoints"):
                 stock(model, trial)
             return self.state.best_model_checkpoint
 
