@@ -35,8 +35,8 @@ def double_for_an_evaluation_and_stop(actor, **options):
 
     @torch.no_grad()
     def scale(factor):
-        for parameter in model.parameters():
-            parameter.mul_(factor)
+        """Only one that the spot check passes over, or the broken replica would write no shard."""
+        list(model.parameters())[1].mul_(factor)
 
     with elf.Trainer(model, optimizer, **options) as trainer:
         for step in trainer.steps(replicas.rows(), **replicas.SCHEDULE):
