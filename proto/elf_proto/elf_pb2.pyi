@@ -30,6 +30,7 @@ class Report(google.protobuf.message.Message):
     TELEMETRY_FIELD_NUMBER: builtins.int
     PUTS_FIELD_NUMBER: builtins.int
     QUERIES_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello:
         """On a stream's first message, and again when the worker moves to its next phase."""
@@ -46,6 +47,10 @@ class Report(google.protobuf.message.Message):
 
     @property
     def queries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyQuery]: ...
+    @property
+    def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stack]:
+        """Once, in answer to Orders.wants_stacks."""
+
     def __init__(
         self,
         *,
@@ -54,9 +59,10 @@ class Report(google.protobuf.message.Message):
         telemetry: global___Telemetry | None = ...,
         puts: collections.abc.Iterable[global___PutKeyRequest] | None = ...,
         queries: collections.abc.Iterable[global___KeyQuery] | None = ...,
+        stacks: collections.abc.Iterable[global___Stack] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hello", b"hello", "status", b"status", "telemetry", b"telemetry"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hello", b"hello", "puts", b"puts", "queries", b"queries", "status", b"status", "telemetry", b"telemetry"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hello", b"hello", "puts", b"puts", "queries", b"queries", "stacks", b"stacks", "status", b"status", "telemetry", b"telemetry"]) -> None: ...
 
 global___Report = Report
 
@@ -266,6 +272,7 @@ class Status(google.protobuf.message.Message):
     BUSY_FIELD_NUMBER: builtins.int
     ALERTS_FIELD_NUMBER: builtins.int
     STUCK_FIELD_NUMBER: builtins.int
+    IN_DEBUGGER_FIELD_NUMBER: builtins.int
     phase: global___Status.Phase.ValueType
     generation: builtins.int
     """0 before its first."""
@@ -289,6 +296,8 @@ class Status(google.protobuf.message.Message):
     """Whether it was in its own code, and not waiting for its peers, when it became HELD."""
     stuck: builtins.str
     """Its innermost stack frames, while it has been in its own code for longer than the step timeout."""
+    in_debugger: builtins.bool
+    """It is stopped at a debugger's prompt. No verdict is given until it goes on."""
     @property
     def failure(self) -> global___Failure:
         """Why it is HELD or GONE, unless it was told to be."""
@@ -318,9 +327,10 @@ class Status(google.protobuf.message.Message):
         busy: builtins.bool = ...,
         alerts: collections.abc.Iterable[global___Alert] | None = ...,
         stuck: builtins.str = ...,
+        in_debugger: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["build_failure", b"build_failure", "failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alerts", b"alerts", "ballots", b"ballots", "build_failure", b"build_failure", "built", b"built", "busy", b"busy", "failure", b"failure", "first_shard", b"first_shard", "generation", b"generation", "holder", b"holder", "leaving", b"leaving", "phase", b"phase", "settled", b"settled", "shard", b"shard", "step", b"step", "stuck", b"stuck", "voted", b"voted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alerts", b"alerts", "ballots", b"ballots", "build_failure", b"build_failure", "built", b"built", "busy", b"busy", "failure", b"failure", "first_shard", b"first_shard", "generation", b"generation", "holder", b"holder", "in_debugger", b"in_debugger", "leaving", b"leaving", "phase", b"phase", "settled", b"settled", "shard", b"shard", "step", b"step", "stuck", b"stuck", "voted", b"voted"]) -> None: ...
 
 global___Status = Status
 
@@ -443,6 +453,10 @@ class Telemetry(google.protobuf.message.Message):
     GPU_FIELD_NUMBER: builtins.int
     SAMPLES_PER_SECOND_FIELD_NUMBER: builtins.int
     PHASE_END_FIELD_NUMBER: builtins.int
+    DATA_SECONDS_FIELD_NUMBER: builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    STEP_AGE_SECONDS_FIELD_NUMBER: builtins.int
+    PAUSES_FIELD_NUMBER: builtins.int
     samples: builtins.int
     """Samples in all of the job's committed steps."""
     loss: builtins.float
@@ -458,8 +472,17 @@ class Telemetry(google.protobuf.message.Message):
     """The whole job's recent rate."""
     phase_end: builtins.int
     """The step at which this phase ends; 0 if that is not known."""
+    data_seconds: builtins.float
+    """The parts of `step_seconds` spent on getting its samples, and on waiting for the other members."""
+    wait_seconds: builtins.float
+    step_age_seconds: builtins.float
+    """Since it committed the step in its Status."""
     @property
     def gpu(self) -> global___Gpu: ...
+    @property
+    def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pause]:
+        """Its newest, and any just before that; oldest first."""
+
     def __init__(
         self,
         *,
@@ -473,15 +496,96 @@ class Telemetry(google.protobuf.message.Message):
         gpu: global___Gpu | None = ...,
         samples_per_second: builtins.float = ...,
         phase_end: builtins.int = ...,
+        data_seconds: builtins.float | None = ...,
+        wait_seconds: builtins.float | None = ...,
+        step_age_seconds: builtins.float | None = ...,
+        pauses: collections.abc.Iterable[global___Pause] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "checkpoint_age_seconds", b"checkpoint_age_seconds", "gpu", b"gpu", "loss", b"loss"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "checkpoint_age_seconds", b"checkpoint_age_seconds", "compute_seconds", b"compute_seconds", "gpu", b"gpu", "loss", b"loss", "pause_generation", b"pause_generation", "pause_seconds", b"pause_seconds", "phase_end", b"phase_end", "samples", b"samples", "samples_per_second", b"samples_per_second", "step_seconds", b"step_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_data_seconds", b"_data_seconds", "_loss", b"_loss", "_step_age_seconds", b"_step_age_seconds", "_wait_seconds", b"_wait_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "data_seconds", b"data_seconds", "gpu", b"gpu", "loss", b"loss", "step_age_seconds", b"step_age_seconds", "wait_seconds", b"wait_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_data_seconds", b"_data_seconds", "_loss", b"_loss", "_step_age_seconds", b"_step_age_seconds", "_wait_seconds", b"_wait_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "gpu", b"gpu", "loss", b"loss", "pause_generation", b"pause_generation", "pause_seconds", b"pause_seconds", "pauses", b"pauses", "phase_end", b"phase_end", "samples", b"samples", "samples_per_second", b"samples_per_second", "step_age_seconds", b"step_age_seconds", "step_seconds", b"step_seconds", "wait_seconds", b"wait_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds"]) -> typing.Literal["checkpoint_age_seconds"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_data_seconds", b"_data_seconds"]) -> typing.Literal["data_seconds"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step_age_seconds", b"_step_age_seconds"]) -> typing.Literal["step_age_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wait_seconds", b"_wait_seconds"]) -> typing.Literal["wait_seconds"] | None: ...
 
 global___Telemetry = Telemetry
+
+@typing.final
+class Pause(google.protobuf.message.Message):
+    """The time from one generation's work to another's, as one member saw it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FROM_GENERATION_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    LOST_SECONDS_FIELD_NUMBER: builtins.int
+    STEPS_REDONE_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    ROUND_SECONDS_FIELD_NUMBER: builtins.int
+    from_generation: builtins.int
+    """In which it last committed work; 0 if it is new to the job, and so has measured nothing."""
+    generation: builtins.int
+    """In which it went on, and from which step."""
+    step: builtins.int
+    lost_seconds: builtins.float
+    """Dropped attempts, waits for a group, transfers, and what the first step took beyond a usual one."""
+    steps_redone: builtins.int
+    age_seconds: builtins.float
+    """Since the round began with which it went on, and how long that took."""
+    round_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        from_generation: builtins.int = ...,
+        generation: builtins.int = ...,
+        step: builtins.int = ...,
+        lost_seconds: builtins.float = ...,
+        steps_redone: builtins.int = ...,
+        age_seconds: builtins.float = ...,
+        round_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "from_generation", b"from_generation", "generation", b"generation", "lost_seconds", b"lost_seconds", "round_seconds", b"round_seconds", "step", b"step", "steps_redone", b"steps_redone"]) -> None: ...
+
+global___Pause = Pause
+
+@typing.final
+class Stack(google.protobuf.message.Message):
+    """Where a thread is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    THREAD_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    thread: builtins.str
+    """Empty for the one that trains."""
+    job: builtins.str
+    """In a ListStacksResponse: the job, and those of its workers that have this very stack."""
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Outermost first."""
+
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        thread: builtins.str = ...,
+        frames: collections.abc.Iterable[builtins.str] | None = ...,
+        job: builtins.str = ...,
+        workers: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frames", b"frames", "job", b"job", "thread", b"thread", "workers", b"workers"]) -> None: ...
+
+global___Stack = Stack
 
 @typing.final
 class Gpu(google.protobuf.message.Message):
@@ -544,6 +648,7 @@ class Orders(google.protobuf.message.Message):
     ANSWERS_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     KNOWS_REPLICA_FIELD_NUMBER: builtins.int
+    WANTS_STACKS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Tells this job from an earlier one of the same name."""
     lease_seconds: builtins.float
@@ -561,6 +666,8 @@ class Orders(google.protobuf.message.Message):
     """For a worker that waits: the phase in which the members train. One that is behind passes over its own."""
     knows_replica: builtins.bool
     """Whether Hello.replica was heard. The controller of an earlier release passes over it."""
+    wants_stacks: builtins.bool
+    """Said once: the next Report is to have the worker's stacks."""
     @property
     def verdict(self) -> global___Verdict:
         """The last verdict, for those who are in its generation."""
@@ -596,9 +703,10 @@ class Orders(google.protobuf.message.Message):
         answers: collections.abc.Iterable[global___KeyAnswer] | None = ...,
         phase: builtins.int = ...,
         knows_replica: builtins.bool = ...,
+        wants_stacks: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["dismissal", b"dismissal", "go", b"go", "proposal", b"proposal", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "answers", b"answers", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "knows_replica", b"knows_replica", "lease_seconds", b"lease_seconds", "leave", b"leave", "phase", b"phase", "proposal", b"proposal", "relays_keys", b"relays_keys", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alerts_heard", b"alerts_heard", "answers", b"answers", "disband", b"disband", "dismissal", b"dismissal", "fence", b"fence", "go", b"go", "incarnation", b"incarnation", "knows_replica", b"knows_replica", "lease_seconds", b"lease_seconds", "leave", b"leave", "phase", b"phase", "proposal", b"proposal", "relays_keys", b"relays_keys", "verdict", b"verdict", "wants_stacks", b"wants_stacks"]) -> None: ...
 
 global___Orders = Orders
 
@@ -962,6 +1070,12 @@ class JobInfo(google.protobuf.message.Message):
     PHASE_FIELD_NUMBER: builtins.int
     PHASE_END_FIELD_NUMBER: builtins.int
     CONFIG_FIELD_NUMBER: builtins.int
+    GOODPUT_FIELD_NUMBER: builtins.int
+    LOST_SECONDS_FIELD_NUMBER: builtins.int
+    STEPS_REDONE_FIELD_NUMBER: builtins.int
+    STEP_AGE_SECONDS_FIELD_NUMBER: builtins.int
+    STALLED_FIELD_NUMBER: builtins.int
+    LOSS_IS_NOT_FINITE_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """waiting, running, recovering, interrupted, finished or failed."""
@@ -981,6 +1095,17 @@ class JobInfo(google.protobuf.message.Message):
     phase: builtins.int
     """From 0; unset if the job has only one. It ends at the step `phase_end`, which is 0 if that is not known."""
     phase_end: builtins.int
+    goodput: builtins.float
+    """The share of the time since its first step began that went into steps that stand. Unset before that step."""
+    lost_seconds: builtins.float
+    """The rest of that time, with what a recovery or an outage that still goes on has taken so far."""
+    steps_redone: builtins.int
+    step_age_seconds: builtins.float
+    """Since the newest step that the controller has heard of."""
+    stalled: builtins.bool
+    """It is running, and its next step is far overdue."""
+    loss_is_not_finite: builtins.bool
+    """`loss` is NaN or infinite, which JSON cannot say."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]: ...
     @property
@@ -1006,15 +1131,25 @@ class JobInfo(google.protobuf.message.Message):
         phase: builtins.int | None = ...,
         phase_end: builtins.int = ...,
         config: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        goodput: builtins.float | None = ...,
+        lost_seconds: builtins.float = ...,
+        steps_redone: builtins.int = ...,
+        step_age_seconds: builtins.float | None = ...,
+        stalled: builtins.bool = ...,
+        loss_is_not_finite: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "_phase", b"_phase", "checkpoint_age_seconds", b"checkpoint_age_seconds", "loss", b"loss", "phase", b"phase"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_loss", b"_loss", "_phase", b"_phase", "checkpoint_age_seconds", b"checkpoint_age_seconds", "config", b"config", "first_shard", b"first_shard", "generation", b"generation", "loss", b"loss", "members", b"members", "name", b"name", "phase", b"phase", "phase_end", b"phase_end", "reason", b"reason", "samples_per_second", b"samples_per_second", "shard", b"shard", "state", b"state", "step", b"step", "total_steps", b"total_steps", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_goodput", b"_goodput", "_loss", b"_loss", "_phase", b"_phase", "_step_age_seconds", b"_step_age_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "goodput", b"goodput", "loss", b"loss", "phase", b"phase", "step_age_seconds", b"step_age_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_goodput", b"_goodput", "_loss", b"_loss", "_phase", b"_phase", "_step_age_seconds", b"_step_age_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "config", b"config", "first_shard", b"first_shard", "generation", b"generation", "goodput", b"goodput", "loss", b"loss", "loss_is_not_finite", b"loss_is_not_finite", "lost_seconds", b"lost_seconds", "members", b"members", "name", b"name", "phase", b"phase", "phase_end", b"phase_end", "reason", b"reason", "samples_per_second", b"samples_per_second", "shard", b"shard", "stalled", b"stalled", "state", b"state", "step", b"step", "step_age_seconds", b"step_age_seconds", "steps_redone", b"steps_redone", "total_steps", b"total_steps", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds"]) -> typing.Literal["checkpoint_age_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_goodput", b"_goodput"]) -> typing.Literal["goodput"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_phase", b"_phase"]) -> typing.Literal["phase"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step_age_seconds", b"_step_age_seconds"]) -> typing.Literal["step_age_seconds"] | None: ...
 
 global___JobInfo = JobInfo
 
@@ -1029,6 +1164,9 @@ class WorkerInfo(google.protobuf.message.Message):
     TELEMETRY_FIELD_NUMBER: builtins.int
     SLOWEST_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    DATA_SECONDS_FIELD_NUMBER: builtins.int
+    COMPUTE_SECONDS_FIELD_NUMBER: builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     host: builtins.str
     rank: builtins.int
@@ -1036,9 +1174,13 @@ class WorkerInfo(google.protobuf.message.Message):
     state: builtins.str
     """joining, training, leaving, silent, leader or finished."""
     slowest: builtins.bool
-    """Whether this is the member that computes longest, so that the others wait for it."""
+    """Whether this is the member that works longest, so that the others wait for it."""
     replica: builtins.str
     """The name of its replica, if it is one of several processes in that."""
+    data_seconds: builtins.float
+    """A recent step's time: on getting its samples, on its own work, and on waiting for the other members."""
+    compute_seconds: builtins.float
+    wait_seconds: builtins.float
     @property
     def telemetry(self) -> global___Telemetry: ...
     def __init__(
@@ -1051,10 +1193,20 @@ class WorkerInfo(google.protobuf.message.Message):
         telemetry: global___Telemetry | None = ...,
         slowest: builtins.bool = ...,
         replica: builtins.str = ...,
+        data_seconds: builtins.float | None = ...,
+        compute_seconds: builtins.float | None = ...,
+        wait_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank", "telemetry", b"telemetry"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "host", b"host", "name", b"name", "rank", b"rank", "replica", b"replica", "slowest", b"slowest", "state", b"state", "telemetry", b"telemetry"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_seconds", b"_compute_seconds", "_data_seconds", b"_data_seconds", "_rank", b"_rank", "_wait_seconds", b"_wait_seconds", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "rank", b"rank", "telemetry", b"telemetry", "wait_seconds", b"wait_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_seconds", b"_compute_seconds", "_data_seconds", b"_data_seconds", "_rank", b"_rank", "_wait_seconds", b"_wait_seconds", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "host", b"host", "name", b"name", "rank", b"rank", "replica", b"replica", "slowest", b"slowest", "state", b"state", "telemetry", b"telemetry", "wait_seconds", b"wait_seconds"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_compute_seconds", b"_compute_seconds"]) -> typing.Literal["compute_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_data_seconds", b"_data_seconds"]) -> typing.Literal["data_seconds"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wait_seconds", b"_wait_seconds"]) -> typing.Literal["wait_seconds"] | None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -1072,6 +1224,8 @@ class Event(google.protobuf.message.Message):
     GENERATION_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    LOST_SECONDS_FIELD_NUMBER: builtins.int
+    STEPS_REDONE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Grows over all jobs."""
     time: builtins.float
@@ -1089,6 +1243,11 @@ class Event(google.protobuf.message.Message):
     step: builtins.int
     replica: builtins.str
     """As in WorkerInfo."""
+    lost_seconds: builtins.float
+    """What it cost the job. Both are added once training has gone on; a resume's `step` is corrected then too.
+    Events that share a pause share its cost, so that the costs add up to the job's.
+    """
+    steps_redone: builtins.int
     def __init__(
         self,
         *,
@@ -1102,8 +1261,15 @@ class Event(google.protobuf.message.Message):
         generation: builtins.int = ...,
         step: builtins.int = ...,
         replica: builtins.str = ...,
+        lost_seconds: builtins.float | None = ...,
+        steps_redone: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "generation", b"generation", "id", b"id", "job", b"job", "kind", b"kind", "reason", b"reason", "replica", b"replica", "step", b"step", "time", b"time", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lost_seconds", b"_lost_seconds", "_steps_redone", b"_steps_redone", "lost_seconds", b"lost_seconds", "steps_redone", b"steps_redone"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lost_seconds", b"_lost_seconds", "_steps_redone", b"_steps_redone", "cause", b"cause", "generation", b"generation", "id", b"id", "job", b"job", "kind", b"kind", "lost_seconds", b"lost_seconds", "reason", b"reason", "replica", b"replica", "step", b"step", "steps_redone", b"steps_redone", "time", b"time", "worker", b"worker"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lost_seconds", b"_lost_seconds"]) -> typing.Literal["lost_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_steps_redone", b"_steps_redone"]) -> typing.Literal["steps_redone"] | None: ...
 
 global___Event = Event
 
@@ -1144,6 +1310,49 @@ class ListEventsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["events", b"events"]) -> None: ...
 
 global___ListEventsResponse = ListEventsResponse
+
+@typing.final
+class ListStacksRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """Either may be empty, for all."""
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "name", b"name"]) -> None: ...
+
+global___ListStacksRequest = ListStacksRequest
+
+@typing.final
+class ListStacksResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STACKS_FIELD_NUMBER: builtins.int
+    LEFT_OUT_FIELD_NUMBER: builtins.int
+    left_out: builtins.int
+    """How many more there were than fit in a message."""
+    @property
+    def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stack]:
+        """By job. Training threads come first, and the rarest first among those. One with no frames stands for the
+        workers that did not answer.
+        """
+
+    def __init__(
+        self,
+        *,
+        stacks: collections.abc.Iterable[global___Stack] | None = ...,
+        left_out: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["left_out", b"left_out", "stacks", b"stacks"]) -> None: ...
+
+global___ListStacksResponse = ListStacksResponse
 
 @typing.final
 class RemoveWorkerRequest(google.protobuf.message.Message):

@@ -39,6 +39,11 @@ class ControllerStub(object):
                 request_serializer=elf__proto_dot_elf__pb2.ListEventsRequest.SerializeToString,
                 response_deserializer=elf__proto_dot_elf__pb2.ListEventsResponse.FromString,
                 )
+        self.ListStacks = channel.unary_unary(
+                '/elf.v1.Controller/ListStacks',
+                request_serializer=elf__proto_dot_elf__pb2.ListStacksRequest.SerializeToString,
+                response_deserializer=elf__proto_dot_elf__pb2.ListStacksResponse.FromString,
+                )
         self.RemoveWorker = channel.unary_unary(
                 '/elf.v1.Controller/RemoveWorker',
                 request_serializer=elf__proto_dot_elf__pb2.RemoveWorkerRequest.SerializeToString,
@@ -88,6 +93,13 @@ class ControllerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListStacks(self, request, context):
+        """Asks workers where their threads are, and waits a few seconds for the answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemoveWorker(self, request, context):
         """Asks a worker to leave.
         """
@@ -129,6 +141,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.ListEvents,
                     request_deserializer=elf__proto_dot_elf__pb2.ListEventsRequest.FromString,
                     response_serializer=elf__proto_dot_elf__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'ListStacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListStacks,
+                    request_deserializer=elf__proto_dot_elf__pb2.ListStacksRequest.FromString,
+                    response_serializer=elf__proto_dot_elf__pb2.ListStacksResponse.SerializeToString,
             ),
             'RemoveWorker': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveWorker,
@@ -232,6 +249,23 @@ class Controller(object):
         return grpc.experimental.unary_unary(request, target, '/elf.v1.Controller/ListEvents',
             elf__proto_dot_elf__pb2.ListEventsRequest.SerializeToString,
             elf__proto_dot_elf__pb2.ListEventsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/elf.v1.Controller/ListStacks',
+            elf__proto_dot_elf__pb2.ListStacksRequest.SerializeToString,
+            elf__proto_dot_elf__pb2.ListStacksResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

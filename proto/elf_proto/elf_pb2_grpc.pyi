@@ -49,6 +49,12 @@ class ControllerStub:
         elf_proto.elf_pb2.ListEventsResponse,
     ]
 
+    ListStacks: grpc.UnaryUnaryMultiCallable[
+        elf_proto.elf_pb2.ListStacksRequest,
+        elf_proto.elf_pb2.ListStacksResponse,
+    ]
+    """Asks workers where their threads are, and waits a few seconds for the answers."""
+
     RemoveWorker: grpc.UnaryUnaryMultiCallable[
         elf_proto.elf_pb2.RemoveWorkerRequest,
         elf_proto.elf_pb2.RemoveWorkerResponse,
@@ -91,6 +97,12 @@ class ControllerAsyncStub:
         elf_proto.elf_pb2.ListEventsRequest,
         elf_proto.elf_pb2.ListEventsResponse,
     ]
+
+    ListStacks: grpc.aio.UnaryUnaryMultiCallable[
+        elf_proto.elf_pb2.ListStacksRequest,
+        elf_proto.elf_pb2.ListStacksResponse,
+    ]
+    """Asks workers where their threads are, and waits a few seconds for the answers."""
 
     RemoveWorker: grpc.aio.UnaryUnaryMultiCallable[
         elf_proto.elf_pb2.RemoveWorkerRequest,
@@ -144,6 +156,14 @@ class ControllerServicer(metaclass=abc.ABCMeta):
         request: elf_proto.elf_pb2.ListEventsRequest,
         context: _ServicerContext,
     ) -> typing.Union[elf_proto.elf_pb2.ListEventsResponse, collections.abc.Awaitable[elf_proto.elf_pb2.ListEventsResponse]]: ...
+
+    @abc.abstractmethod
+    def ListStacks(
+        self,
+        request: elf_proto.elf_pb2.ListStacksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[elf_proto.elf_pb2.ListStacksResponse, collections.abc.Awaitable[elf_proto.elf_pb2.ListStacksResponse]]:
+        """Asks workers where their threads are, and waits a few seconds for the answers."""
 
     @abc.abstractmethod
     def RemoveWorker(

@@ -19,10 +19,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
+from elf_controller._server.dashboard import dashboard
 from elf_controller._server.manager import JobManager
 from elf_controller._server.metrics import MetricsSnapshot
 from elf_controller._server.security import TokenAuth
-from elf_controller._server.views import dashboard, to_jsonable
+from elf_controller._server.views import to_jsonable
 from elf_proto._address import Address
 from elf_proto._errors import ControllerError
 from elf_proto._log import get_logger

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf.message import Message
@@ -33,7 +32,7 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
         max(timed, key=lambda worker: worker.telemetry.compute_seconds).slowest = True
     return pb.JobInfo(
         name=record.name,
-        state=_job_state(record),
+        state=job_state(record),
         reason=record.fence or ("" if running else record.reason),
         generation=record.current.number,
         step=record.step,
@@ -51,21 +50,6 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
     )
 
 
-def dashboard(runtimes: Mapping[str, JobRuntime], chosen: str) -> dict[str, Any]:
-    """A line on every job, and all about one: the one chosen, or else the newest of those that run."""
-    records = [runtime.job.record for runtime in runtimes.values()]
-    if not records:
-        return {"jobs": [], "job": None}
-    runtime = runtimes.get(chosen) or runtimes[max(reversed(records), key=lambda r: r.stage is Stage.RUNNING).name]
-    return {
-        "jobs": [{"name": record.name, "state": _job_state(record), "step": record.step} for record in records],
-        "job": describe(runtime),
-        "points": [point._asdict() for point in runtime.history.points],
-        "events": list(runtime.history.events),
-        "longest_pause_seconds": runtime.history.longest_pause,
-    }
-
-
 def to_jsonable(value: Any) -> Any:
     """Messages as JSON data. Unlike protobuf's own mapping, it has every field, and numbers stay numbers."""
     if isinstance(value, Message):
@@ -80,7 +64,7 @@ def to_jsonable(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else [to_jsonable(item) for item in value]
 
 
-def _job_state(record: JobRecord) -> str:
+def job_state(record: JobRecord) -> str:
     return "recovering" if record.fence else record.stage.value
 
 
