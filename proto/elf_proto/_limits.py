@@ -8,6 +8,7 @@ MAX_JOBS = 1000
 MAX_WORKERS_PER_JOB = 4096
 MAX_RENDEZVOUS_BYTES = 64 << 20  # of one generation
 MAX_ANSWER_BYTES = 64 << 10  # of keys on a worker's stream, where they could hold up its orders
+MAX_STACK_BYTES = 64 << 10  # of a worker's threads other than the one that trains
 MAX_EVENTS_PER_JOB = 10_000  # older ones are dropped
 MAX_COUNT = 2**62  # of steps, shards and ballots, which leaves room to add to one in SQLite's integers
 

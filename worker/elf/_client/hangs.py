@@ -8,6 +8,9 @@ import traceback
 
 from structlog.typing import FilteringBoundLogger
 
+from elf._client.stacks import is_in_debugger
+
+_LOOK_SECONDS = 0.3
 _LONGEST_TICK = 1.0  # in a longer one the whole process stood still, which is not the user's code's doing
 _LEAST_GRACE_SECONDS = 60.0
 _FRAMES_SHOWN = 2
@@ -19,7 +22,7 @@ class HangDetector:
     def __init__(self, timeout: float, log: FilteringBoundLogger) -> None:
         self._timeout, self._log = timeout, log
         self._thread: int | None = None  # None while it is disarmed
-        self._restarts = self._restarts_seen = 0
+        self.moves = self._moves_seen = 0
         self._seconds, self._checked_at = 0.0, time.monotonic()
         self._stack = ""
 
@@ -28,7 +31,7 @@ class HangDetector:
         self._thread = threading.get_ident()
 
     def note_progress(self) -> None:
-        self._restarts += 1
+        self.moves += 1
 
     def disarm(self) -> None:
         self._thread = None
@@ -40,10 +43,10 @@ class HangDetector:
 
     def check(self, *, waiting: bool) -> str:
         """The thread's innermost frames if its time is up, else nothing. Waiting for others counts as moving."""
-        now, thread, restarts = time.monotonic(), self._thread, self._restarts
+        now, thread, moves = time.monotonic(), self._thread, self.moves
         elapsed, self._checked_at = min(now - self._checked_at, _LONGEST_TICK), now
-        if waiting or thread is None or restarts != self._restarts_seen:
-            self._restarts_seen, self._seconds, self._stack = restarts, 0.0, ""
+        if waiting or thread is None or moves != self._moves_seen:
+            self._moves_seen, self._seconds, self._stack = moves, 0.0, ""
             return ""
         self._seconds += elapsed
         if self._seconds > self._timeout and not self._stack:
@@ -51,6 +54,21 @@ class HangDetector:
             self._log.error("stuck for longer than step_timeout", stack="".join(frames.format()))
             self._stack = _summary(frames)
         return self._stack
+
+
+class DebuggerDetector:
+    """Walks the threads' stacks only while the training thread is not moving."""
+
+    def __init__(self) -> None:
+        self._moves, self._looked_at, self._found = 0, time.monotonic(), False
+
+    def check(self, moves: int) -> bool:
+        now = time.monotonic()
+        if moves != self._moves:
+            self._moves, self._looked_at, self._found = moves, now, False
+        elif now - self._looked_at >= _LOOK_SECONDS:
+            self._looked_at, self._found = now, is_in_debugger()
+        return self._found
 
 
 def _summary(frames: traceback.StackSummary) -> str:

@@ -11,6 +11,7 @@ from elf._base.settings import Settings
 from elf._client.groups import GroupPool
 from elf._client.participant import PhaseIsOver, Round
 from elf._client.rendezvous import own_address
+from elf._client.stacks import report_stacks
 from elf._client.stream import ControllerStream, StreamCallbacks
 from elf._client.telemetry import Telemetry
 from elf._comm.backends.nccl import BUILD_SECONDS
@@ -50,7 +51,8 @@ class Membership:
             client, settings, faults, GroupCallbacks(self._on_built, self._on_failure, self._on_survey)
         )
         self._opened = 0  # the newest generation that the training thread has used
-        self._waiting = False
+        self._waiting = self._stacks_are_wanted = False
+        self._training_thread = threading.get_ident()
         self._leaving_since = math.inf
         callbacks = StreamCallbacks(self._report, self._heartbeat_seconds, self._on_orders, self._on_disconnect)
         with self._lock:
@@ -137,20 +139,25 @@ class Membership:
         self._log.info("new generation", reason=reason, generation=group.generation, **where)
         return bool(joiners)
 
-    def begin(self, group: Group) -> Round | None:
-        """None if that group's generation is over already."""
+    def begin(self, group: Group, asked: float) -> Round | None:
+        """None if that group's generation is over already. `asked` is when the wait for this round began."""
         member = self.member
         with self._lock:
             if member.runs(group.generation):
                 member.begin_round()
+                self._training_thread, step = threading.get_ident(), member.position.step
+                self._telemetry.pauses.on_begin(group.generation, group.size, step, asked, time.monotonic())
                 return Round(group, group.rank, group.size, member.position, member.ballots, member.has_joiners)
         return None
 
-    def commit(self, round_: Round, position: Position, timeout: float | None) -> bool | None:
-        """Holds the ballot, and says whether the round is committed. None if this member will never learn that."""
+    def commit(self, round_: Round, position: Position | None, timeout: float | None) -> bool | None:
+        """Holds the ballot, and says whether the round is committed. None if this member will never learn that.
+
+        Only a step has a `position`.
+        """
         member, group = self.member, round_.group
         with self._lock:
-            go = member.vote(position) if member.runs(group.generation) else None
+            go = member.vote(position or round_.position) if member.runs(group.generation) else None
         votes = None
         if go is not None:
             with suppress(CollectiveError):
@@ -164,6 +171,7 @@ class Membership:
             if member.ballots == round_.ballots:
                 self._wait(lambda: member.phase != pb.Status.HELD)
             if member.ballots > round_.ballots:
+                self._record_commit(round_, is_step=position is not None)
                 return True
             return None if member.phase == pb.Status.GONE and (member.holder or member.undecided) else False
 
@@ -241,6 +249,13 @@ class Membership:
         finally:
             self._waiting = False
 
+    def _record_commit(self, round_: Round, *, is_step: bool) -> None:
+        """Under the same lock as the commit, so that no report has the step without its time."""
+        if is_step:
+            self._telemetry.record_commit(round_.group.generation)
+        if is_step or not round_.has_joiners:
+            self._telemetry.pauses.on_work(time.monotonic(), is_step=is_step)
+
     def _has_given_up(self) -> bool:
         """A leaver with no rank waits a little to be released: one may be on its way, and the others count on that."""
         patience = 0 if self._stream.never_got_through else _FAREWELL_SECONDS
@@ -280,9 +295,19 @@ class Membership:
                 self.member.on_stuck(stack)
                 self._stream.report_now()
 
+    def report_debugger(self, is_stopped: bool) -> None:
+        with self._lock:
+            if is_stopped != self.member.in_debugger:
+                self.member.on_debugger(is_stopped)
+                self._stream.report_now()
+
     def _report(self) -> tuple[pb.Hello, pb.Report]:
         with self._lock:
-            return self._hello, pb.Report(status=self.member.status(), telemetry=self._telemetry.snapshot())
+            report = pb.Report(status=self.member.status(), telemetry=self._telemetry.snapshot())
+            if self._stacks_are_wanted:
+                self._stacks_are_wanted = False
+                report.stacks.extend(report_stacks(self._training_thread, waiting=self.is_waiting()))
+            return self._hello, report
 
     def _heartbeat_seconds(self) -> float:
         # Large jobs beat more slowly, to spare the controller.
@@ -292,6 +317,9 @@ class Membership:
         with self._lock:
             self.member.on_orders(orders, busy=not self.is_waiting())
             self._sync()
+            if orders.wants_stacks:
+                self._stacks_are_wanted = True
+                self._stream.report_now()
 
     def _on_disconnect(self) -> None:
         with self._lock:

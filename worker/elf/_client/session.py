@@ -1,6 +1,7 @@
 """One process's part in a job: a series of memberships, from its first join through evictions and returns."""
 
 import socket
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -11,7 +12,7 @@ import grpc
 from elf._base import forks
 from elf._base.settings import Settings
 from elf._client.description import within_limit
-from elf._client.hangs import HangDetector
+from elf._client.hangs import DebuggerDetector, HangDetector
 from elf._client.membership import Membership, OtherPhase
 from elf._client.participant import JobSpec, PhaseIsOver, Round
 from elf._client.telemetry import Telemetry
@@ -61,6 +62,7 @@ class Session:
         self._leave_request = LeaveRequest(leave_timeout)
         self._on_leave_timeout, self._on_hang = on_leave_timeout, on_hang
         self._hang = HangDetector(settings.step_timeout, self._log)
+        self._debugger = DebuggerDetector()
         self._resources = ExitStack()
         self._newest: Membership | None = None
         self._held: _HeldState | None = None
@@ -165,6 +167,7 @@ class Session:
     def _register(self, initial_workers: int, timeout: float, *, goes_further: bool = False) -> None:
         hello = self._hello(initial_workers)
         hello.worker, hello.goes_further = uuid.uuid4().hex, goes_further
+        self._telemetry.record_join()
         self._newest = Membership(self._client, hello, self._settings, self._telemetry, self._faults)
         if reason := self._leave_request.reason:
             self._membership.leave(reason)
@@ -208,7 +211,6 @@ class Session:
     def _join_again(self) -> None:
         initial_workers = 1 if self._member.assignment.generation else self._settings.initial_workers
         self._membership.close(patience=0)
-        self._telemetry.record_rejoin()
         self._register(initial_workers, self._settings.controller_timeout)
 
     def _raise_if_stopped(self) -> None:
@@ -223,6 +225,7 @@ class Session:
     # Rounds
 
     def begin(self, *, training: bool) -> Round | None:
+        asked = time.monotonic()
         self._hang.disarm()
         if training and self._abort_hangs:  # here, where the state is whole and can be saved
             raise ElfError(_ABORT_HANGS)
@@ -239,7 +242,7 @@ class Session:
                     self._bootstrap(resume=verdict == pb.Verdict.RESUME)
                 if self._membership.open_generation(group):
                     self._held = None  # what is in memory is about to be overwritten
-                if round_ := self._membership.begin(group):
+                if round_ := self._membership.begin(group, asked):
                     self._hang.restart()
                     return round_
             except CollectiveError:
@@ -275,10 +278,8 @@ class Session:
         self._membership.bootstrapped(position or Position())
 
     def commit(self, round_: Round, position: Position | None = None, timeout: float | None = None) -> bool:
-        committed = self._membership.commit(round_, position or round_.position, timeout)
+        committed = self._membership.commit(round_, position, timeout)
         self._hang.restart()
-        if committed and position:
-            self._telemetry.record_commit(round_.group.generation)
         if not committed:
             self._raise_if_stopped()
         if committed is None:
@@ -348,6 +349,7 @@ class Session:
             self._abort_hangs = True
             if stuck.waiting and self._on_hang:
                 self._on_hang(ElfError(_ABORT_HANGS))
+        membership.report_debugger(self._debugger.check(self._hang.moves))
         if self._on_hang and (error := self._check_for_hang(membership)):
             self._on_hang(error)
         if self._gpu.is_due():
@@ -355,7 +357,8 @@ class Session:
 
     def _check_for_hang(self, membership: Membership) -> ElfError | None:
         """Tells the controller, which evicts this member if others wait for it, and stops the job if none does."""
-        stack, dismissal = self._hang.check(waiting=membership.is_waiting()), membership.member.dismissal
+        member = membership.member
+        stack, dismissal = self._hang.check(waiting=membership.is_waiting() or member.in_debugger), member.dismissal
         membership.report_stuck(_sendable(stack))
         if stack and dismissal and dismissal.kind == pb.Dismissal.FAILED:
             return JobFailed(f"the job {self._settings.job!r} has stopped: {dismissal.reason}")

@@ -2,6 +2,7 @@
 
 import time
 
+from elf._client.pauses import Pauses
 from elf_proto import elf_pb2 as pb
 
 _SMOOTHING = 0.1
@@ -11,9 +12,12 @@ class Telemetry:
     """Plain numbers, so that any thread can record or read one without a lock."""
 
     def __init__(self) -> None:
+        self.pauses = Pauses()
         self._samples = self._batch_size = self._phase_end = 0
         self._loss: float | None = None
         self._step_seconds = self._compute_seconds = 0.0
+        self._data_seconds: float | None = None
+        self._wait_seconds: float | None = None
         self._checkpointed_at: float | None = None
         self._gpu: pb.Gpu | None = None
         self._pause = (0.0, 0)
@@ -37,6 +41,12 @@ class Telemetry:
         self._samples, self._batch_size = samples_so_far, batch_size
         self._compute_seconds = _smooth(self._compute_seconds, compute_seconds)
 
+    def record_times(self, data_seconds: float, wait_seconds: float, *, on_gpu: bool) -> None:
+        self._data_seconds = _smooth(self._data_seconds, data_seconds)
+        self._wait_seconds = _smooth(self._wait_seconds, wait_seconds)
+        if on_gpu:  # the host may have waited for others while its own GPU was still at work
+            self._wait_seconds = min(self._wait_seconds, max(0.0, self._step_seconds - self._compute_seconds))
+
     def record_phase_end(self, step: int) -> None:
         self._phase_end = step
 
@@ -49,12 +59,12 @@ class Telemetry:
     def record_gpu(self, gpu: pb.Gpu | None) -> None:
         self._gpu = gpu
 
-    def record_rejoin(self) -> None:
-        """Its absence was no pause of the job's."""
-        self._last_commit = None
+    def record_join(self) -> None:
+        """An absence of its own was no pause of the job's."""
+        self._last_commit, self.pauses = None, Pauses()
 
     def snapshot(self) -> pb.Telemetry:
-        pause_seconds, pause_generation = self._pause
+        (pause_seconds, pause_generation), last_commit, now = self._pause, self._last_commit, time.monotonic()
         return pb.Telemetry(
             samples=self._samples,
             phase_end=self._phase_end,
@@ -62,12 +72,16 @@ class Telemetry:
             loss=self._loss,
             step_seconds=self._step_seconds,
             compute_seconds=self._compute_seconds,
+            data_seconds=self._data_seconds,
+            wait_seconds=self._wait_seconds,
+            step_age_seconds=now - last_commit[0] if last_commit else None,
+            pauses=self.pauses.report(now),
             pause_seconds=pause_seconds,
             pause_generation=pause_generation,
-            checkpoint_age_seconds=self._checkpointed_at and time.monotonic() - self._checkpointed_at,
+            checkpoint_age_seconds=self._checkpointed_at and now - self._checkpointed_at,
             gpu=self._gpu,
         )
 
 
-def _smooth(average: float, value: float) -> float:
+def _smooth(average: float | None, value: float) -> float:
     return average + _SMOOTHING * (value - average) if average else value

@@ -69,6 +69,7 @@ class Group:
         self.version = VERSION
         self.error: str | None = None
         self.waiting = False  # for its peers
+        self.waited_seconds = 0.0
         self._settings, self._faults, self._callbacks = settings, faults, callbacks
         self._surveys = assignment.survey
         self._deadline = self.created + BUILD_SECONDS
@@ -193,7 +194,8 @@ class Group:
         if self.error:
             raise CollectiveError(self.error)
         with self._in_use:
-            self._deadline = time.monotonic() + (timeout or self._settings.step_timeout)
+            began = time.monotonic()
+            self._deadline = began + (timeout or self._settings.step_timeout)
             self.waiting = True
             try:
                 self._check()
@@ -204,6 +206,7 @@ class Group:
                 raise CollectiveError(self._report(_diagnose(error))) from None
             finally:
                 self.waiting = False
+                self.waited_seconds += time.monotonic() - began
 
     @contextmanager
     def _unframed(self, what: str) -> Iterator[None]:

@@ -61,6 +61,7 @@ class Member:
         self.leaving = ""
         self.failure: pb.Failure | None = None
         self.stuck = ""
+        self.in_debugger = False
         # What the controller has said.
         self.incarnation = ""
         self.lease = 0.0
@@ -145,6 +146,7 @@ class Member:
             busy=self._busy,
             alerts=self._alerts,
             stuck=self.stuck,
+            in_debugger=self.in_debugger,
         )
 
     # From the controller
@@ -211,7 +213,7 @@ class Member:
 
     def on_failure(self, generation: int, failure: pb.Failure, *, busy: bool = False) -> None:
         if self.runs(generation):
-            self.phase, self._busy = pb.Status.HELD, busy
+            self.phase, self._busy = pb.Status.HELD, busy and not self.in_debugger
             self.failure = _with(failure, pb.Failure(unreachable=self._unreachable))
 
     # From the training thread
@@ -276,6 +278,10 @@ class Member:
     def on_stuck(self, stack: str) -> None:
         """`stack` is empty once the training thread has moved on."""
         self.stuck = stack
+
+    def on_debugger(self, is_stopped: bool) -> None:
+        """Time at a debugger's prompt is not held against it."""
+        self.in_debugger, self._busy = is_stopped, self._busy and not is_stopped
 
     def end(self) -> None:
         """The training loop is over."""

@@ -218,10 +218,10 @@ class StepEngine:
         return part
 
     def _load(self, number: int, places: range) -> Any:
-        assert self._step
+        assert self._step and self.round
         if (key := (self._step.batch.step, places)) in self._peeked:
             return self._peeked[key]
-        return self._source.load(self._rounds.balancer, number, places)
+        return self._rounds.times.on_data(self.round.group, self._source.load, self._rounds.balancer, number, places)
 
     def attempt_in(self, step: StepRecord) -> Attempt | None:
         """What takes the losses and sums, while the user's code has a part of that step."""
@@ -244,6 +244,7 @@ class StepEngine:
             self._apply(step, round_, result, rates)
             return True
         self._context.drop()
+        self._progress.report_dropped_step()
         if self._begin_again(step) and self.round and self.round.group.size < round_.group.size:
             self._members_lost += 1
             if self._members_lost > 1 or self._alone:
@@ -277,7 +278,8 @@ class StepEngine:
         with until_lost(group):
             attempt.start_reduce()
             if group.device.type == "cuda" and group.size > 1:
-                source.prefetch(self._rounds.balancer)  # while the GPU finishes the backward pass
+                # While the GPU finishes the backward pass.
+                self._rounds.times.on_data(group, source.prefetch, self._rounds.balancer)
             # What the user's code set before the inner loop, such as a learning rate, was lost in a restore.
             restored = state.times_restored != self._times_restored
             result = attempt.finish_reduce(state.training.hyperparameters, rates, wants_hyperparameters=restored)
@@ -292,7 +294,7 @@ class StepEngine:
         self.advice.on_commit(step.batch.step, round_, result, rates)
         self.seed("after", step.batch.step)
         self._rounds.balancer.record(result.compute_seconds)
-        self._progress.report(self._source, step.batch.size, round_, result)
+        self._progress.report(self._source, step.batch.size, round_, result, self._rounds.times)
         if round_.group.size > 1 or round_.group.device.type == "cpu" or result.metrics.is_read:
             self.advice.on_loss(step.batch.step, round_, result.metrics.loss)  # never at the cost of a wait for the GPU
 

@@ -12,6 +12,7 @@ from elf._client.participant import Round
 from elf._client.telemetry import Telemetry
 from elf._data.source import BatchSource
 from elf._sync.context import StepResult
+from elf._train.step_times import StepTimes
 
 _UPDATE_SECONDS = 0.5  # reading the loss may wait for the GPU, so it is not done at every step
 _LINE_SECONDS = 10.0
@@ -27,11 +28,13 @@ class ProgressReporter:
         self._updated = self._logged = -math.inf
         self._bar: Progress | None = None
 
-    def report(self, source: BatchSource, batch_size: int, round_: Round, result: StepResult) -> None:
+    def report(self, source: BatchSource, batch_size: int, round_: Round, result: StepResult, times: StepTimes) -> None:
         """After each commit."""
         self._telemetry.record_step(
             samples_so_far=source.samples, batch_size=batch_size, compute_seconds=result.compute_seconds
         )
+        if seconds := times.take(round_.group):
+            self._telemetry.record_times(*seconds, on_gpu=round_.group.device.type == "cuda")
         steps, metrics, workers = source.step, result.metrics, round_.world_size
         now, last = time.monotonic(), steps == source.total_steps
         if now - self._updated < _UPDATE_SECONDS and not last:
@@ -52,6 +55,9 @@ class ProgressReporter:
             self._logged = now
             loss = float(f"{metrics.loss:.4g}")
             self._log.info("progress", **self._phase, step=step, loss=loss, samples_per_second=rate, workers=workers)
+
+    def report_dropped_step(self) -> None:
+        self._telemetry.pauses.on_dropped_step()
 
     def _draw(self, steps: int, text: str) -> None:
         if self._bar is None:

@@ -22,6 +22,7 @@ from elf._state.manager import StateManager
 from elf._sync.lost import CALL_ALIKE, until_lost
 from elf._train.agreement import Agreement
 from elf._train.config import LoopConfig
+from elf._train.step_times import StepTimes
 from elf_proto._errors import CollectiveError, Refused, UsageError
 
 SPOILED = "a repair of this worker's state has failed"
@@ -64,6 +65,7 @@ class Rounds:
         self._phase, self._source, self._agreement = state.phase, state.phase.source, agreement
         self._drift = DriftCheck(state.training, participant.alert, state.distrust, log)
         self.newest: Round | None = earlier.newest if earlier else None
+        self.times = StepTimes()
         self.phase_is_over = False  # by the members' vote; never of the last
         self.balancer: LoadBalancer  # this step's, which as a rule is the generation's
         self._generations_balancer: LoadBalancer
@@ -271,7 +273,7 @@ class Rounds:
 
     def _prepare_batch(self, round_: Round) -> bool:
         source = self._source
-        if source.prepare(round_.group, self.balancer):
+        if self.times.on_data(round_.group, source.prepare, round_.group, self.balancer):
             return True
         if self._participant.commit(round_, Position(*source.position_after())):
             source.advance()

@@ -63,7 +63,8 @@ class Worker:
         if not isinstance(faults, FaultPlan | None):
             raise UsageError(f"faults must be an elf.testing.FaultPlan, not {faults!r}")
         self._device = settings.device
-        self._session = Session(settings, faults, Telemetry(), leave_timeout=settings.controller_timeout)
+        self._telemetry = Telemetry()
+        self._session = Session(settings, faults, self._telemetry, leave_timeout=settings.controller_timeout)
         self._calls = CallQueue(self._session, settings.name, lambda call: self._batch(call).group)
         self._shards_per_batch = shards_per_batch
         self._variables: list[Variable] = []
@@ -151,7 +152,9 @@ class Worker:
         self._open, to_save, self._to_save = None, self._to_save, None
         step, shard = round_.position
         committed = self._session.commit(round_, Position(step + 1, shard + self._shard_count(round_)), timeout)
-        if committed and to_save:
+        if not committed:
+            self._telemetry.pauses.on_dropped_step()
+        elif to_save:
             self._version, self._saved = to_save
         return committed
 
