@@ -23,6 +23,10 @@ def refusal(call, *args):
     return caught.value.code().name, caught.value.details()
 
 
+LISTS = {"traits", "numbers", "alerts", "unreachable", "puts", "queries", "keys"}
+LISTS |= {"pauses", "stacks", "frames", "workers"}
+
+
 def nonsense(dice, kind, **fixed):
     """A message whose fields are small values, which are likely to mean something, or extreme ones."""
     parts = {}
@@ -46,7 +50,7 @@ def nonsense(dice, kind, **fixed):
                     part.TYPE_DOUBLE: [-1.0, 1e308, float("nan"), float("inf")],
                 }[part.type]
             )
-        if part.name in ("traits", "numbers", "alerts", "unreachable", "puts", "queries", "keys"):
+        if part.name in LISTS:
             parts[part.name] = [parts[part.name]] * dice.randrange(3)
     return kind(**parts | fixed)
 

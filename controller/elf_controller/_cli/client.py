@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _CALL_SECONDS = 10
 _POLL_SECONDS = 1
+_EVENTS_WATCHED = 200  # for their costs
 
 
 class Unreachable(ControllerError):
@@ -49,6 +50,13 @@ class AdminClient:
             yield from page
             after = page[-1].id
 
+    def stacks(self, job: str, worker: str | None) -> pb.ListStacksResponse:
+        name = "" if worker is None else checked_name("worker's name", worker)
+        stacks: pb.ListStacksResponse = self._call(
+            self._stub.ListStacks, pb.ListStacksRequest(job=_job(job), name=name)
+        )
+        return stacks
+
     def remove(self, job: str, worker: str) -> None:
         request = pb.RemoveWorkerRequest(job=_job(job), name=checked_name("worker's name", worker))
         self._call(self._stub.RemoveWorker, request)
@@ -61,16 +69,26 @@ class AdminClient:
             yield jobs or []
 
     def follow_events(self, job: str) -> Iterator[pb.Event]:
-        last = pb.Event()
+        """An event comes a second time if it gets its cost afterwards."""
+        recent: dict[tuple[int, float], bool] = {}  # whether each had a cost, by id and time
 
         def news() -> list[pb.Event]:
-            # Ask for the last one again: if it is not there, this controller counts its events from the start.
-            events = list(self.events(job, max(last.id - 1, 0)))
-            return events[1:] if events[:1] == [last] else [e for e in self.events(job) if e.time > last.time]
+            # If the known ones are not there, this controller counts its events from the start.
+            events = list(self.events(job, min(recent, default=(1, 0))[0] - 1))
+            if recent and not any((event.id, event.time) in recent for event in events):
+                last_time = max(recent)[1]
+                events = [event for event in self.events(job) if event.time > last_time]
+                if events:
+                    recent.clear()
+            return events
 
         for events in _poll(news):
-            for last in events or []:
-                yield last
+            for event in events or []:
+                if recent.get(key := (event.id, event.time)) != event.HasField("lost_seconds"):
+                    recent[key] = event.HasField("lost_seconds")
+                    yield event
+            for key in sorted(recent)[:-_EVENTS_WATCHED]:
+                del recent[key]
 
     def close(self) -> None:
         self._client.close()

@@ -1,4 +1,4 @@
-"""Jobs, events, checkpoints and errors in a terminal."""
+"""Jobs, events, stacks, checkpoints and errors in a terminal."""
 
 import json
 import sys
@@ -20,7 +20,9 @@ _STYLES = {
     **dict.fromkeys(["waiting", "recovering", "joining", "leaving", "leave", "recovery", "warning"], "yellow"),
     **dict.fromkeys(["interrupted", "failed", "silent", "failure", "refusal", "interruption", "stop", "error"], "red"),
 }
-_COLUMNS = ("RANK", "REPLICA", "WORKER", "HOST", "STATE", "STEP", "COMPUTE", "GPU")
+_COLUMNS = ("RANK", "REPLICA", "WORKER", "HOST", "STATE", "STEP", "DATA", "COMPUTE", "WAIT", "GPU")
+_NAMES_SHOWN = 8
+_NO_ANSWER = "no answer: it is frozen, cut off, in a call that holds Python's lock, or of an earlier release"
 
 
 def show_error(message: str) -> None:
@@ -42,12 +44,24 @@ def show_jobs(snapshots: Iterable[Sequence[pb.JobInfo]], as_json: bool, *, live:
 
 
 def show_events(events: Iterable[pb.Event], as_json: bool) -> None:
-    console = Console(soft_wrap=True)
+    """An event that comes again, with its cost, gets another line. In JSON it does not: programs count those."""
+    console, newest = Console(soft_wrap=True), (0.0, 0)
     for event in events:
-        if as_json:
+        is_new = event.id > newest[1] or event.time > newest[0]
+        newest = (event.time, event.id) if is_new else newest
+        if not as_json:
+            console.print(_event(event, is_new=is_new))
+        elif is_new:
             print(json.dumps(to_jsonable(event)), flush=True)
-        else:
-            console.print(_event(event))
+
+
+def show_stacks(answer: pb.ListStacksResponse, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(to_jsonable(answer)))
+        return
+    blocks = [_stack(stack) for stack in answer.stacks] or [Text("no workers")]
+    blocks += [Text(f"and {answer.left_out} more: name a job or a worker")] if answer.left_out else []
+    Console(soft_wrap=True).print(Text("\n\n").join(blocks))
 
 
 def show_checkpoints(files: Sequence[Checkpoint], as_json: bool) -> None:
@@ -60,14 +74,27 @@ def show_checkpoints(files: Sequence[Checkpoint], as_json: bool) -> None:
         print("no checkpoints")
 
 
-def _event(event: pb.Event) -> Text:
+def _stack(stack: pb.Stack) -> Text:
+    names, thread = sorted(stack.workers), f", thread {stack.thread}" if stack.thread else ""
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    count = f"{len(names)} worker{'s' * (len(names) > 1)}"
+    title = Text(printable(f"{stack.job}  {count}{thread}: {', '.join(names[:_NAMES_SHOWN])}{more}"), "bold")
+    return Text("\n").join([title, *(Text(f"  {printable(line)}") for line in stack.frames or [_NO_ANSWER])])
+
+
+def _event(event: pb.Event, *, is_new: bool) -> Text:
     who = f"{event.worker} (replica {event.replica})" if event.replica else event.worker
     return Text.assemble(
         (time.strftime("%Y-%m-%d %H:%M:%S  ", time.localtime(event.time)), "dim"),
         printable(f"{event.job}  step {event.step:<6} "),
         (f"{event.kind:<13}", _STYLES.get(event.kind, "")),
-        printable(f"{who}: {event.reason}" if who else event.reason),
+        printable(": ".join(filter(None, [who, event.reason if is_new else "training has gone on"]))),
+        (f" (cost {_cost(event.lost_seconds, event.steps_redone)})" if event.HasField("lost_seconds") else "", "bold"),
     )
+
+
+def _cost(seconds: float, steps: int) -> str:
+    return (_duration(seconds) or "0 s") + (f", {steps} step{'s' * (steps > 1)} redone" if steps else "")
 
 
 def _jobs(jobs: Sequence[pb.JobInfo]) -> Text:
@@ -86,6 +113,10 @@ def _job(job: pb.JobInfo) -> Iterator[Text]:
         facts.append(f"checkpoint {job.checkpoint_age_seconds:.0f} s ago")
     state = (job.state, _STYLES.get(job.state, ""))
     yield Text.assemble((printable(job.name), "bold"), "  ", state, "  ", ", ".join(facts))
+    if job.HasField("goodput"):
+        yield Text(f"  goodput {job.goodput:.1%}, lost {_cost(job.lost_seconds, job.steps_redone)}")
+    if job.stalled:
+        yield Text(f"  no step for {_duration(job.step_age_seconds)}: `elf stacks` shows where the workers are", "red")
     if job.reason:
         yield Text(f"  {printable(job.reason)}")
     if job.workers:
@@ -110,7 +141,9 @@ def _row(worker: pb.WorkerInfo) -> list[str]:
         worker.host,
         worker.state,
         _duration(telemetry.step_seconds),
-        _duration(telemetry.compute_seconds) + (" (slowest)" if worker.slowest else ""),
+        _duration(worker.data_seconds),
+        _duration(worker.compute_seconds or telemetry.compute_seconds) + (" (slowest)" if worker.slowest else ""),
+        _duration(worker.wait_seconds),
         ", ".join(_gpu(telemetry.gpu)),
     ]
 
@@ -118,6 +151,8 @@ def _row(worker: pb.WorkerInfo) -> list[str]:
 def _duration(seconds: float) -> str:
     if not seconds:
         return ""
+    if seconds >= 600:
+        return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 

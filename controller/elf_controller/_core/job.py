@@ -188,6 +188,10 @@ class Job:
         waiting = (each for worker in self._wait_list for each in self._replicas.of(worker))
         return self.record.members | {worker: self.workers[worker].hello.name for worker in waiting}
 
+    def in_debugger(self) -> list[str]:
+        """Members' names."""
+        return [self.record.members[worker] for worker in self._recovery.in_debugger]
+
     def replica_of(self, worker: str) -> list[str]:
         return self._replicas.of(worker)
 
@@ -302,6 +306,7 @@ class Job:
             self._evict(worker, ("unknown_generation", reason))
             return
         self._hangs.note(worker, status.stuck)
+        self._recovery.note_debugger(worker, status.in_debugger and record.has_rank(worker))
         if status.leaving and worker not in self._leaving:
             self._mark_leaving(worker)
         if status.generation >= record.verdict.number:

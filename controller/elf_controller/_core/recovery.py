@@ -35,6 +35,7 @@ class Recovery:
     def __init__(self, record: JobRecord, leases: Leases) -> None:
         self.reports: dict[str, pb.Status] = {}  # of members that commit nothing until the next verdict
         self.survey = False  # whether the last verdict's members are to try every link between them
+        self.in_debugger: dict[str, None] = {}  # the members that are stopped in one
         self._record = record
         self._leases = leases
         self._failures = FailureTracker()
@@ -50,8 +51,16 @@ class Recovery:
         """The next verdict leaves this member out, if it has another holder."""
         self._convicted[worker] = reason
 
+    def note_debugger(self, worker: str, is_stopped: bool) -> None:
+        """The others' timeouts meanwhile are nobody's fault."""
+        if is_stopped:
+            self.in_debugger[worker], self._failures = None, FailureTracker()
+        else:
+            self.in_debugger.pop(worker, None)
+
     def forget(self, worker: str) -> None:
         self.reports.pop(worker, None)
+        self.in_debugger.pop(worker, None)
 
     def reset(self) -> None:
         """The verdict is given."""
@@ -60,9 +69,9 @@ class Recovery:
         self.survey = self._failures.strikes > 1 and len(self._record.members) <= MAX_LIST_ENTRIES
 
     def is_due(self) -> bool:
-        """Whether there is a fence, and every member has reported or is silent."""
+        """Whether there is a fence, and every member has reported or is silent, and none is in a debugger."""
         accounted_for = len(self.reports) + len(self._leases.silent)
-        return bool(self._record.fence) and accounted_for >= len(self._record.members)
+        return bool(self._record.fence) and accounted_for >= len(self._record.members) and not self.in_debugger
 
     def plan(self, workers: Mapping[str, WorkerState]) -> RecoveryPlan | None:
         """None if no holder has reported."""

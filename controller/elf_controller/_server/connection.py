@@ -1,7 +1,9 @@
-"""What is on its way down one worker's stream: its orders, and the answers to its queries for rendezvous keys."""
+"""What is on its way down one worker's stream: orders, answers to queries for keys, and requests for stacks."""
 
 import asyncio
+from collections.abc import Sequence
 
+from elf_controller._core.bounds import bounded
 from elf_controller._server.rendezvous import RendezvousStore
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_LIST_ENTRIES, MAX_NAME_CHARS
@@ -15,6 +17,8 @@ class WorkerConnection:
         self._orders: pb.Orders | None = None
         self._answers: list[pb.KeyAnswer] = []
         self._queries: set[asyncio.Task[None]] = set()
+        self._stacks: asyncio.Future[list[pb.Stack]] | None = None  # while they are awaited
+        self._wants_stacks = False
         self._has_news = asyncio.Event()
         self._closed = False
 
@@ -31,8 +35,22 @@ class WorkerConnection:
         self._queries.add(task)
         task.add_done_callback(self._queries.discard)
 
+    async def ask_for_stacks(self, timeout: float) -> list[pb.Stack]:
+        """None of them if it does not answer in time."""
+        stacks = self._stacks = self._stacks or asyncio.get_running_loop().create_future()
+        self._wants_stacks = True
+        self._has_news.set()
+        await asyncio.wait([stacks], timeout=timeout)
+        return stacks.result() if stacks.done() else []
+
+    def on_stacks(self, stacks: Sequence[pb.Stack]) -> None:
+        if self._stacks:
+            self._stacks.set_result([bounded(stack) for stack in stacks[:MAX_LIST_ENTRIES]])
+            self._stacks = None
+
     def close(self) -> None:
         self._closed = True
+        self.on_stacks([])
         self._has_news.set()
         for task in self._queries:
             task.cancel()
@@ -47,6 +65,7 @@ class WorkerConnection:
             if self._orders is not None:
                 orders, self._answers = pb.Orders(relays_keys=True, answers=self._answers), []
                 orders.MergeFrom(self._orders)
+                orders.wants_stacks, self._wants_stacks = self._wants_stacks, False
                 return orders
 
     async def _answer(self, number: int, keys: list[str], store: RendezvousStore | None) -> None:

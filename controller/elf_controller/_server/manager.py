@@ -5,7 +5,8 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 
-from elf_controller._core.record import JobRecord
+from elf_controller._core.record import JobRecord, Stage
+from elf_controller._server.history import History
 from elf_controller._server.runtime import JobRuntime
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
@@ -20,7 +21,7 @@ class JobManager:
     def __init__(self, storage: Storage, lease: float) -> None:
         self._storage, self._lease = storage, lease
         self._jobs = {
-            record.name: JobRuntime(record, self._stored_events(record.name), lease, self._schedule_flush)
+            record.name: JobRuntime(record, self._stored_history(record.name), lease, self._schedule_flush)
             for record in storage.records()
         }
         self._log = get_logger()
@@ -34,7 +35,8 @@ class JobManager:
 
     def get_or_create(self, name: str) -> JobRuntime:
         if name not in self._jobs:
-            self._jobs[name] = JobRuntime(JobRecord(name, uuid.uuid4().hex), [], self._lease, self._schedule_flush)
+            record = JobRecord(name, uuid.uuid4().hex)
+            self._jobs[name] = JobRuntime(record, History(), self._lease, self._schedule_flush)
         return self._jobs[name]
 
     def forget(self, name: str) -> None:
@@ -46,7 +48,7 @@ class JobManager:
         return self._storage.events(job, after)
 
     def stop(self) -> None:
-        """From now on nothing is stored or sent, so the streams that we close are not taken for failures."""
+        """From now on no decision is stored or sent, so the streams that we close are not taken for failures."""
         self._stopped = True
 
     async def run(self) -> None:
@@ -63,6 +65,13 @@ class JobManager:
             last_tick, last_stored = now, now if store_position else last_stored
         if self._error:
             raise self._error
+        for name, runtime in self._jobs.items():
+            if runtime.job.record.stage is Stage.RUNNING:
+                self._storage.store_history(name, runtime.history.to_json(with_points=True))
+
+    def _stored_history(self, job: str) -> History:
+        with self._storage.parsing():
+            return History(self._stored_events(job), self._storage.history(job))
 
     def _stored_events(self, job: str) -> Iterator[pb.Event]:
         after = 0
@@ -82,13 +91,20 @@ class JobManager:
             for runtime in runtimes:
                 if self._stopped or self._jobs.get(runtime.name) is not runtime:
                     continue
-                for event in runtime.flush(self._storage, store_position=store_position):
+                new, charged = runtime.flush(self._storage, store_position=store_position)
+                for event in new:
                     self._log_event(event)
+                if charged:
+                    self._log_cost(charged)
                 if runtime.is_abandoned:
                     self.forget(runtime.name)
         except ControllerError as error:
             self._error = error
             self.stop()
+
+    def _log_cost(self, events: list[pb.Event]) -> None:
+        seconds, steps = sum(event.lost_seconds for event in events), sum(event.steps_redone for event in events)
+        self._log.info("training goes on", job=events[0].job, lost_seconds=round(seconds, 3), steps_redone=steps)
 
     def _log_event(self, event: pb.Event) -> None:
         is_trouble = event.kind in ("failure", "refusal", "warning", "error", "interruption", "stop")

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from elf_controller._server.charges import KINDS
 from elf_controller._server.history import PAUSE_BUCKETS
 from elf_controller._server.runtime import JobRuntime
 from elf_controller._server.views import describe
@@ -26,8 +27,12 @@ _GAUGES = {
     "elf_samples_per_second": "The whole job's recent rate.",
     "elf_loss": "The loss of a recent step.",
     "elf_checkpoint_age_seconds": "Time since the newest checkpoint was written.",
+    "elf_goodput_ratio": "The share of the job's time that went into steps that stand.",
+    "elf_step_age_seconds": "Time since the newest step was committed.",
     "elf_worker_step_seconds": "A recent step, from commit to commit.",
+    "elf_worker_data_seconds": "The part of that step that this worker spent on getting its samples.",
     "elf_worker_compute_seconds": "The part of that step that this worker spent computing.",
+    "elf_worker_wait_seconds": "The part of that step that this worker spent waiting for the other members.",
     "elf_gpu_info": "The model and UUID of a worker's GPU.",
     "elf_gpu_memory_used_bytes": "Memory in use on a worker's GPU, by any process.",
     "elf_gpu_memory_total_bytes": "All memory of a worker's GPU.",
@@ -65,7 +70,7 @@ class MetricsSnapshot(Collector):
         self._jobs = [(describe(runtime), runtime.history.totals()) for runtime in runtimes]
 
     def collect(self) -> list[Metric]:
-        return [*self._gauges(), *self._counters(), self._pauses()]
+        return [*self._gauges(), *self._counters(), *self._costs(), self._pauses()]
 
     def _gauges(self) -> Iterable[Metric]:
         gauges = {name: GaugeMetricFamily(name, text) for name, text in _GAUGES.items()}
@@ -83,6 +88,17 @@ class MetricsSnapshot(Collector):
                 for reason, count in (dict.fromkeys(reasons, 0) | counts).items():
                     counter.add_metric([job.name, reason], count)
             yield counter
+
+    def _costs(self) -> list[Metric]:
+        seconds = CounterMetricFamily(
+            "elf_lost_seconds", "Time lost in pauses and outages that have ended.", labels=["job_name", "kind"]
+        )
+        steps = CounterMetricFamily("elf_steps_redone", "Steps that were begun and run again.", labels=["job_name"])
+        for job, totals in self._jobs:
+            steps.add_metric([job.name], job.steps_redone)
+            for kind in KINDS:
+                seconds.add_metric([job.name, kind], totals.lost_seconds.get(kind, 0))
+        return [seconds, steps]
 
     def _pauses(self) -> Metric:
         histogram = HistogramMetricFamily(
@@ -103,12 +119,11 @@ def _job_readings(job: pb.JobInfo) -> Iterator[Reading]:
     yield "elf_samples_per_second", {}, job.samples_per_second
     if job.total_steps:
         yield "elf_planned_steps", {}, job.total_steps
-    if job.HasField("phase"):
-        yield "elf_phase", {}, job.phase
-    if job.HasField("loss"):
-        yield "elf_loss", {}, job.loss
-    if job.HasField("checkpoint_age_seconds"):
-        yield "elf_checkpoint_age_seconds", {}, job.checkpoint_age_seconds
+    for field, value in job.ListFields():
+        if field.name in ("phase", "loss", "checkpoint_age_seconds", "step_age_seconds"):
+            yield f"elf_{field.name}", {}, value
+    if job.HasField("goodput"):
+        yield "elf_goodput_ratio", {}, job.goodput
 
 
 def _worker_readings(job: pb.JobInfo) -> Iterator[Reading]:
@@ -122,7 +137,10 @@ def _worker_readings(job: pb.JobInfo) -> Iterator[Reading]:
         labels, telemetry = {"worker": name}, worker.telemetry
         if telemetry.step_seconds:
             yield "elf_worker_step_seconds", labels, telemetry.step_seconds
-            yield "elf_worker_compute_seconds", labels, telemetry.compute_seconds
+            yield "elf_worker_compute_seconds", labels, worker.compute_seconds or telemetry.compute_seconds
+        if worker.HasField("wait_seconds"):
+            yield "elf_worker_data_seconds", labels, worker.data_seconds
+            yield "elf_worker_wait_seconds", labels, worker.wait_seconds
         if telemetry.HasField("gpu"):
             yield "elf_gpu_info", labels | {"model": telemetry.gpu.model, "uuid": telemetry.gpu.uuid}, 1
         for field, value in telemetry.gpu.ListFields():

@@ -1,8 +1,9 @@
 """One job on the event loop: gives its state machine the time, stores its decisions, and then sends them."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from elf_controller._core.bounds import bounded
 from elf_controller._core.job import Job
@@ -12,7 +13,7 @@ from elf_controller._server.history import History
 from elf_controller._server.rendezvous import RendezvousStore
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
-from elf_proto._limits import MAX_LIST_ENTRIES, MAX_NAME_CHARS
+from elf_proto._limits import MAX_COUNT, MAX_LIST_ENTRIES, MAX_NAME_CHARS
 
 
 class JobRuntime:
@@ -22,11 +23,11 @@ class JobRuntime:
     """
 
     def __init__(
-        self, record: JobRecord, events: Iterable[pb.Event], lease: float, on_input: Callable[["JobRuntime"], None]
+        self, record: JobRecord, history: History, lease: float, on_input: Callable[["JobRuntime"], None]
     ) -> None:
         self.name = record.name
         self.job = Job(record, lease, time.monotonic())
-        self.history = History(events)
+        self.history = history
         self._on_input = on_input
         self._connections: dict[str, WorkerConnection] = {}
         self._telemetry: dict[str, pb.Telemetry] = {}  # of those that are connected
@@ -40,6 +41,9 @@ class JobRuntime:
 
     def telemetry(self, worker: str) -> pb.Telemetry | None:
         return self._telemetry.get(worker)
+
+    def connection(self, worker: str) -> WorkerConnection | None:
+        return self._connections.get(worker)
 
     def rendezvous(self, incarnation: str, generation: int) -> RendezvousStore | None:
         """None if that generation is over."""
@@ -66,6 +70,8 @@ class JobRuntime:
             else:
                 self.job.on_status(connection.worker, bounded(report.status), time.monotonic())
             self._relay_keys(connection, report)
+            if report.stacks:
+                connection.on_stacks(report.stacks)
             self._on_input(self)
 
     def disconnect(self, connection: WorkerConnection) -> None:
@@ -85,24 +91,37 @@ class JobRuntime:
             self.job.renew_leases(now)
         self.job.tick(now)
 
-    def flush(self, storage: Storage, *, store_position: bool) -> list[pb.Event]:
-        """Returns the new events. With `store_position`, progress is stored even if nothing was decided."""
-        record, effects = self.job.record, self.job.drain()
+    def flush(self, storage: Storage, *, store_position: bool) -> tuple[list[pb.Event], list[pb.Event]]:
+        """Returns the new events, and those that have just got their cost.
+
+        With `store_position`, progress is stored even if nothing was decided.
+        """
+        record, effects, now = self.job.record, self.job.drain(), time.time()
         for event in effects.events:
-            event.time = time.time()
-        if effects.store or (store_position and record.ballots != self._stored_ballots):
-            storage.store(record, effects.events)
-            self._stored_ballots = record.ballots
+            event.id, event.time = storage.next_event_id(), now
+            self.history.add_event(event, record.last_number + 1 if record.fence else record.current.number)
+        self._sample(now)
+        is_running = record.stage is Stage.RUNNING
+        charged = self.history.settle(now if is_running else math.inf)
+        events = effects.events + charged
+        has_moved = store_position and record.ballots != self._stored_ballots
+        if effects.store or events or has_moved:
+            # The points are many, and a recovery waits for this.
+            storage.store(record, events, self.history.to_json(with_points=has_moved or not is_running))
+            self._stored_ballots = record.ballots if has_moved else self._stored_ballots
         for worker, orders in effects.orders.items():
             if connection := self._connections.get(worker):
                 connection.send(orders)
         for generation in self._rendezvous.keys() - self.job.open_generations():
             self._rendezvous.pop(generation).close()
-        for event in effects.events:
-            self.history.add_event(event)
-        if record.stage is Stage.RUNNING:
-            self.history.sample(time.time(), training=not record.fence)
-        return effects.events
+        return effects.events, [event for event in charged if event.HasField("lost_seconds")]
+
+    def _sample(self, now: float) -> None:
+        record = self.job.record
+        if record.stage is Stage.RUNNING and not (record.fence and all(map(self.job.is_silent, record.members))):
+            self.history.sample(now, training=not record.fence)
+        elif record.stage is not Stage.FINISHED:
+            self.history.begin_gap(now)
 
     def _is_current(self, connection: WorkerConnection) -> bool:
         """False once its worker has opened a newer one."""
@@ -122,4 +141,4 @@ class JobRuntime:
         if max(len(gpu.model), len(gpu.uuid)) > MAX_NAME_CHARS:  # these become metric labels
             gpu.model, gpu.uuid = gpu.model[:MAX_NAME_CHARS], gpu.uuid[:MAX_NAME_CHARS]
         if report.status.holder and report.status.generation >= self.job.record.verdict.number:
-            self.history.add_telemetry(report.telemetry, time.time())
+            self.history.add_telemetry(telemetry, min(report.status.step, MAX_COUNT), time.time())

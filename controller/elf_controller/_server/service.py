@@ -11,6 +11,7 @@ from elf_controller._server.connection import WorkerConnection
 from elf_controller._server.manager import JobManager
 from elf_controller._server.rendezvous import RendezvousStore
 from elf_controller._server.runtime import JobRuntime
+from elf_controller._server.stacks import Asked, collect_stacks
 from elf_controller._server.views import describe
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_COUNT, MAX_JOBS, MAX_RENDEZVOUS_BYTES, name_problem
@@ -81,6 +82,17 @@ class ControllerService:
     async def ListEvents(self, request: pb.ListEventsRequest, context: Context) -> pb.ListEventsResponse:
         await self._jobs(request.job, context)
         return pb.ListEventsResponse(events=self._manager.events(request.job, min(request.after, MAX_COUNT)))
+
+    async def ListStacks(self, request: pb.ListStacksRequest, context: Context) -> pb.ListStacksResponse:
+        workers = [
+            Asked(runtime.name, name, runtime.connection(worker))
+            for runtime in await self._jobs(request.job, context)
+            for worker, name in runtime.job.names().items()
+            if request.name in ("", name) and runtime.job.record.stage is not Stage.FINISHED
+        ]
+        if request.name and not workers:
+            await context.abort(Code.NOT_FOUND, f"no running worker is named {request.name[:300]!r}")
+        return await collect_stacks(workers)
 
     async def RemoveWorker(self, request: pb.RemoveWorkerRequest, context: Context) -> pb.RemoveWorkerResponse:
         found = [

@@ -7,10 +7,16 @@ from typing import Any
 from google.protobuf.message import Message
 
 from elf_controller._core.job import Job
+from elf_controller._core.outbox import listed
 from elf_controller._core.record import JobRecord, Stage
+from elf_controller._server.history import History
 from elf_controller._server.runtime import JobRuntime
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import config_in
+
+# A job is stalled once its next step has taken as long as both of these.
+_STALL_STEPS = 5
+_LEAST_STALL_SECONDS = 10.0
 
 
 def describe(runtime: JobRuntime) -> pb.JobInfo:
@@ -28,12 +34,14 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
     ]
     running = record.stage is Stage.RUNNING
     members = [worker for worker in workers if running and worker.HasField("rank") and worker.state != "silent"]
+    for member in members:
+        _split_step(member)
     if len(timed := [worker for worker in members if worker.telemetry.compute_seconds]) > 1:
-        max(timed, key=lambda worker: worker.telemetry.compute_seconds).slowest = True
-    return pb.JobInfo(
+        max(timed, key=_working_seconds).slowest = True
+    info = pb.JobInfo(
         name=record.name,
         state=job_state(record),
-        reason=record.fence or ("" if running else record.reason),
+        reason=_reason(job),
         generation=record.current.number,
         step=record.step,
         total_steps=record.total_steps,
@@ -46,8 +54,11 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
         members=len(members),
         samples_per_second=history.samples_per_second if running and not record.fence else 0,
         loss=history.loss,
+        loss_is_not_finite=not math.isfinite(history.loss or 0),
         checkpoint_age_seconds=history.checkpoint_time and max(time.time() - history.checkpoint_time, 0),
     )
+    _add_balance(info, history, is_resuming=running and history.ledger.generation < record.verdict.number)
+    return info
 
 
 def to_jsonable(value: Any) -> Any:
@@ -66,6 +77,41 @@ def to_jsonable(value: Any) -> Any:
 
 def job_state(record: JobRecord) -> str:
     return "recovering" if record.fence else record.stage.value
+
+
+def _reason(job: Job) -> str:
+    record = job.record
+    if names := job.in_debugger():
+        return f"stopped in a debugger: {listed(names)}"
+    if record.stage is Stage.WAITING and job.workers:
+        awaited = next(iter(job.workers.values())).hello.initial_workers
+        return f"its first step waits for {awaited} workers, and has {len(job.workers)}"
+    return record.fence or ("" if record.stage is Stage.RUNNING else record.reason)
+
+
+def _split_step(member: pb.WorkerInfo) -> None:
+    telemetry = member.telemetry
+    if telemetry.step_seconds and telemetry.HasField("wait_seconds"):
+        member.data_seconds, member.wait_seconds = telemetry.data_seconds, telemetry.wait_seconds
+        member.compute_seconds = max(0.0, telemetry.step_seconds - member.data_seconds - member.wait_seconds)
+
+
+def _working_seconds(member: pb.WorkerInfo) -> float:
+    """A worker of an earlier release times only its inner loop."""
+    return member.data_seconds + member.compute_seconds or member.telemetry.compute_seconds
+
+
+def _add_balance(job: pb.JobInfo, history: History, *, is_resuming: bool) -> None:
+    ledger = history.ledger
+    if (committed_at := ledger.committed_at) is None:
+        return
+    job.step_age_seconds, job.steps_redone = max(0.0, time.time() - committed_at), ledger.steps_redone
+    overdue = max(_LEAST_STALL_SECONDS, _STALL_STEPS * ledger.step_seconds)
+    job.stalled = job.state == "running" and min(job.step_age_seconds, time.time() - history.resumed_at) > overdue
+    is_down = (is_resuming or job.state in ("recovering", "interrupted")) and not ledger.is_finished
+    useful, job.lost_seconds = ledger.useful_seconds, ledger.paused_seconds + is_down * job.step_age_seconds
+    if useful + job.lost_seconds > 0:
+        job.goodput = useful / (useful + job.lost_seconds)
 
 
 def _worker_state(job: Job, worker: str) -> str:

@@ -148,7 +148,8 @@ class TestBadMessages:
 
     @staticmethod
     def not_all_jobs(method):
-        return {"job": "job"} if method.name == "RemoveWorker" else {}
+        """Nor stacks of workers that would keep the call waiting."""
+        return {"RemoveWorker": {"job": "job"}, "ListStacks": {"name": "nobody"}}.get(method.name, {})
 
 
 def test_the_controller_never_imports_torch():

@@ -72,7 +72,7 @@ def launch(config: LaunchConfig, controller: Server | str) -> int:
         else:
             own, address = None, Address.parse(controller)
         client = stack.enter_context(closing(AdminClient(str(address))))
-        processes = stack.enter_context(closing(Processes(config.grace, output)))
+        processes = stack.enter_context(closing(Processes(config.grace, output, interactive=config.workers == 1)))
         launcher = stack.enter_context(closing(_Launcher(config, address, own, client, processes, output)))
         try:
             return launcher.run()
@@ -255,6 +255,8 @@ class _Launcher:
             log.info("worker ended")
         elif (state := self._job().state) in ("finished", "failed"):
             log.warning(f"{crash}; not restarting it, since the job has {state}")
+        elif ended.quit_debugger and self._config.workers == 1 and sys.stdin and sys.stdin.isatty():
+            log.info("worker ended by its debugger")
         elif replica.restarts >= self._config.max_restarts:
             log.warning(f"{crash}; it has no restarts left")
         else:

@@ -44,6 +44,10 @@ class Exit(NamedTuple):
     def raised(self) -> bool:
         return self.crashed and self.code > 0
 
+    @property
+    def quit_debugger(self) -> bool:
+        return self.last_error == "bdb.BdbQuit"
+
     def __str__(self) -> str:
         if self.code < 0:
             return f"worker {self.rank} was killed by signal {-self.code} ({signal.strsignal(-self.code)})"
@@ -59,11 +63,14 @@ class _Child(NamedTuple):
 
 
 class Processes:
-    """Each child has a session of its own, so a terminal's Ctrl-C reaches it only through `signal`."""
+    """Each child has a session of its own, so a terminal's Ctrl-C reaches it only through `signal`.
 
-    def __init__(self, grace: float, output: Output) -> None:
+    An `interactive` one gets our standard input, and its prompts are shown.
+    """
+
+    def __init__(self, grace: float, output: Output, *, interactive: bool = False) -> None:
         self._children: dict[int, _Child] = {}
-        self._output = output
+        self._output, self._is_interactive = output, interactive
         command = [sys.executable, "-I", "-S", reaper.__file__, str(grace)]
         self._reaper = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
@@ -77,7 +84,7 @@ class Processes:
         process = subprocess.Popen(
             command,
             env={**environment, **names.environment},
-            stdin=subprocess.DEVNULL,
+            stdin=None if self._is_interactive else subprocess.DEVNULL,
             stdout=out.writer,
             stderr=err.writer,
             # With the reading ends open, a worker that outlives us can still print, and so leave in good order.
@@ -101,8 +108,12 @@ class Processes:
         poller = select.poll()
         for reader in flowing:
             poller.register(reader, select.POLLIN)
-        for reader, _ in poller.poll(1000 * (seconds if len(flowing) == len(relays) else _FULL_SECONDS)):
+        ready = poller.poll(1000 * (seconds if len(flowing) == len(relays) else _FULL_SECONDS))
+        for reader, _ in ready:
             flowing[reader].pump()
+        if self._is_interactive and not ready:
+            for relay in flowing.values():
+                relay.show_prompt()
 
     def _remove(self, rank: int) -> Exit:
         process, out, err, names = self._children.pop(rank)

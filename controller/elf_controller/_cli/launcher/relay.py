@@ -23,6 +23,7 @@ class Relay:
         self.outlet, self._rank = outlet, rank
         self._label = _label_json if log_format() == "json" else _label_text
         self._partial = b""
+        self._is_labelled = False  # the line that is under way
         self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
 
     def pump(self) -> None:
@@ -32,6 +33,12 @@ class Relay:
             self._write(lines)
         if len(self._partial) >= _LINE_BYTES:
             self._end_line()
+
+    def show_prompt(self) -> None:
+        """Passes on an unfinished line, in case its worker is waiting for an answer."""
+        if self._partial and self._label is _label_text:
+            self._write([self._partial])
+            self._partial, self._is_labelled = b"", True
 
     def close(self) -> None:
         self.pump()
@@ -46,12 +53,15 @@ class Relay:
         return next((line for line in lines[last_frame:] if not line.startswith(" ")), "")
 
     def _end_line(self) -> None:
-        if self._partial:
+        if self._partial or self._is_labelled:
             self._write([self._partial + b"\n"])
             self._partial = b""
 
     def _write(self, lines: list[bytes]) -> None:
         self._tail.extend(line[:MAX_REASON_CHARS] for line in lines[-_TAIL_LINES:])
+        if lines and self._is_labelled:
+            self.outlet.put(lines.pop(0))
+            self._is_labelled = False
         self.outlet.put(b"".join(self._label(self._rank, line) for line in lines))
 
 
