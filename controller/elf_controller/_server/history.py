@@ -90,7 +90,7 @@ class History:
         for pause in telemetry.pauses:
             self.ledger.hear_pause(pause, now)
         if telemetry.HasField("step_age_seconds"):
-            self.ledger.hear_step(step, now - telemetry.step_age_seconds, telemetry.step_seconds)
+            self.ledger.hear_step(step, now - telemetry.step_age_seconds)
 
     def add_event(self, event: pb.Event, generation: int) -> None:
         """`generation` is the one that the event leads to."""

@@ -1,7 +1,9 @@
 """Where a job's time has gone: into steps that stand, or into pauses and outages. Times are seconds since 1970."""
 
 import bisect
+import itertools
 import math
+import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from elf_proto import elf_pb2 as pb
 
 SETTLE_SECONDS = 1.0  # for the other members' reports of a pause
 _MAX_MARKS = 256
+_USUAL_OF = 5
 
 
 class Mark(NamedTuple):
@@ -38,7 +41,6 @@ class Ledger:
     lost_seconds: float = 0.0
     steps_redone: int = 0
     generation: int = 0  # of the newest pause
-    step_seconds: float = 0.0
     is_finished: bool = False
     marks: list[Mark] = field(default_factory=list)  # denser towards the newest
     unsettled: list[Cost] = field(default_factory=list)
@@ -54,6 +56,14 @@ class Ledger:
     @property
     def useful_seconds(self) -> float:
         return max(0.0, self.marks[-1].useful_seconds) if self.marks else 0.0
+
+    @property
+    def step_seconds(self) -> float:
+        """A usual step of late, which is one with no evaluation in it."""
+        pairs = itertools.pairwise(self.marks[-_USUAL_OF - 1 :])
+        return statistics.median_low(
+            [(b.useful_seconds - a.useful_seconds) / (b.step - a.step) for a, b in pairs] or [0]
+        )
 
     @property
     def paused_seconds(self) -> float:
@@ -73,10 +83,9 @@ class Ledger:
         elif pause.from_generation and pause.generation == self.generation and self.unsettled:
             self._revise(_measured(pause, self.unsettled[-1].heard_at))
 
-    def hear_step(self, step: int, committed_at: float, step_seconds: float) -> None:
-        if self.began is None or step <= self.marks[-1].step or not math.isfinite(committed_at + step_seconds):
+    def hear_step(self, step: int, committed_at: float) -> None:
+        if self.began is None or step <= self.marks[-1].step or not math.isfinite(committed_at):
             return
-        self.step_seconds = step_seconds or self.step_seconds
         self.marks.append(Mark(step, committed_at - self._origin))
         if len(self.marks) > _MAX_MARKS:
             del self.marks[1 : _MAX_MARKS // 2 : 2]

@@ -104,7 +104,13 @@ class JobManager:
 
     def _log_cost(self, events: list[pb.Event]) -> None:
         seconds, steps = sum(event.lost_seconds for event in events), sum(event.steps_redone for event in events)
-        self._log.info("training goes on", job=events[0].job, lost_seconds=round(seconds, 3), steps_redone=steps)
+        self._log.info(
+            "training goes on",
+            job=events[0].job,
+            step=events[0].step,
+            lost_seconds=round(seconds, 3),
+            steps_redone=steps,
+        )
 
     def _log_event(self, event: pb.Event) -> None:
         is_trouble = event.kind in ("failure", "refusal", "warning", "error", "interruption", "stop")

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -13,7 +14,7 @@ import pytest
 
 from elf_controller import create_controller
 from elf_proto import elf_pb2 as pb
-from support.operating import HOSTILE, Background, FakeWorker, elf_in_process, job_info, until
+from support.operating import HOSTILE, Background, FakeWorker, elf, elf_in_process, job_info, until
 
 ANY = "127.0.0.1:0"
 
@@ -130,6 +131,40 @@ def test_watch_and_follow_wait_for_the_job_and_outlast_a_restart(controller):
             watch.expect("after")
             follow.expect('"worker": "after"')
         assert [event["kind"] for event in follow.json_lines()] == ["start", "join", "finish", "start", "join"]
+
+
+def test_a_cost_reaches_those_who_follow_and_no_event_is_counted_twice(controller):
+    with (
+        FakeWorker(controller.address, "a", initial_workers=2) as a,
+        FakeWorker(controller.address, "b") as b,
+        Background("events", "--follow") as text,
+        Background("events", "--follow", "--json") as data,
+    ):
+        a.wait_for_rank().report(1, step_age_seconds=0, pauses=[pb.Pause(generation=1, age_seconds=30)])
+        b.wait_for_rank().close()
+        text.expect("recovery")
+        data.expect('"recovery"')
+        pause = pb.Pause(from_generation=1, generation=2, step=1, lost_seconds=10, steps_redone=1)
+        a.report(2, step_age_seconds=0, pauses=[pause], step_seconds=1, data_seconds=0.1, wait_seconds=0.25)
+        text.expect(r"failure +b: training has gone on \(cost 10.00 s, 1 step redone\)")
+        status = elf("status").stdout
+        assert re.search(r"goodput [67]\d.\d%, lost 10.00 s, 1 step redone", status)
+        assert re.search(r"1.00 s +100.0 ms +650.0 ms +250.0 ms", status)
+        a.finish()
+        data.expect('"finish"')
+    assert [event["kind"] for event in data.json_lines()] == ["start", "join", "join", "failure", "recovery", "finish"]
+
+
+def test_a_job_that_waits_or_stalls_says_so(controller):
+    with FakeWorker(controller.address, "a", initial_workers=2) as a:
+        assert "its first step waits for 2 workers, and has 1" in elf("status").stdout
+        with FakeWorker(controller.address, "b"):
+            pause = pb.Pause(generation=1, age_seconds=3601)
+            a.wait_for_rank().report(1, step_age_seconds=3600, pauses=[pause], loss=float("nan"))
+            until(lambda: job_info(controller.address).stalled)
+            assert "no step for 60 min" in elf("status").stdout
+            [job] = json.loads(elf("status", "--json").stdout)["jobs"]
+            assert (job["loss"], job["loss_is_not_finite"]) == (None, True)
 
 
 def test_the_controller_stops_for_a_signal_that_lands_on_another_thread():

@@ -1,6 +1,7 @@
 """The state file under a running controller: restarts, a second controller, and a full disk."""
 
 import resource
+import signal
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,7 @@ from elf_controller import create_controller
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import ControllerError
-from support.operating import Background
+from support.operating import Background, FakeWorker, elf, fetch, job_info, until
 from support.state_file import format_1_file
 from support.wire import SECONDS, Wire, hello, refusal
 
@@ -41,6 +42,31 @@ def test_a_controller_that_is_killed_restarts_where_it_was(tmp_path):
     with create_controller(state=state, lease=SECONDS) as second, Wire(second.address) as wire:
         assert wire.attend(hello("A"), held).orders().verdict == verdict
         assert (verdict.ballots, wire.jobs()[0].step, wire.events()) == (5, 5, events)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_jobs_figures_outlive_the_controller(tmp_path, is_killed):
+    options = {"state": tmp_path / "state", "lease": SECONDS, "http": "127.0.0.1:0"}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    with Background("controller", "--listen", "127.0.0.1:0", *flags) as first:
+        address = first.address()
+        with FakeWorker(address, "a", initial_workers=2) as a, FakeWorker(address, "b") as b:
+            a.wait_for_rank().report(1, loss=0.5, step_age_seconds=0, pauses=[pb.Pause(generation=1, age_seconds=40)])
+            b.wait_for_rank().close()
+            until(lambda: a.status.generation == 2)
+            pause = pb.Pause(from_generation=1, generation=2, step=1, lost_seconds=10, steps_redone=1)
+            a.report(2, step_age_seconds=0, pauses=[pause])
+            first.expect(r"training goes on .* lost_seconds=10.0 steps_redone=1")
+            before = job_info(address)
+            first.process.send_signal(signal.SIGKILL if is_killed else signal.SIGTERM)
+            first.wait()
+    with create_controller(**options) as second:
+        after, metrics = job_info(second.address), fetch(f"http://{second.http_address}/metrics")[1]
+        events = elf("events", "--controller", second.address).stdout
+    assert (after.goodput, after.lost_seconds, after.steps_redone, after.loss) == (before.goodput, 10, 1, 0.5)
+    assert 'elf_lost_seconds_total{job_name="default",kind="failure"} 10.0' in metrics
+    assert 'elf_failures_total{job_name="default",reason="disconnected"} 1.0' in metrics
+    assert "b: its connection was lost (cost 10.00 s, 1 step redone)" in events
 
 
 def test_stopping_the_controller_is_no_failure_of_its_workers(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from elf_controller._core.record import Stage
 from elf_proto import elf_pb2 as pb
-from support.scene import Scene
+from support.scene import LEASE, Scene
 
 
 class TestAlerts:
@@ -134,3 +134,32 @@ def test_an_early_finish_names_who_ended_it(total, reason, restarts):
         s.reconnect("AB")
     s.talk()
     assert [event.reason for event in s.events if event.kind == "finish"] == [reason]
+
+
+class TestADebugger:
+    @staticmethod
+    def stopped():
+        s = Scene("AB")
+        s["A"].on_debugger(True)
+        s.talk()
+        return s
+
+    def test_holds_the_verdict_back_and_its_member_is_not_blamed_however_often(self):
+        s = Scene("AB")
+        for generation in range(1, 5):
+            s["A"].on_debugger(True)
+            s.talk()
+            s.fail("B", pb.Failure.TIMEOUT, suspect=0)
+            s.report("B")
+            s.deliver("A", busy=True)
+            s.wait(40 * LEASE)
+            assert (s.record.current.number, s.job.in_debugger()) == (generation, ["A"])
+            s["A"].on_debugger(False)
+            s.talk()
+        assert (s.roster(), s.record.fence, s.happened("failure")) == ("AB", "", [])
+
+    def test_ends_with_its_process(self):
+        s = self.stopped()
+        s.crash("A")
+        s.talk()
+        assert (s.roster(), s.job.in_debugger()) == ("B", [])

@@ -37,6 +37,7 @@ SPOILERS = {
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:6000]), "malformed|damaged"),
     "a page overwritten": (lambda path: overwrite(path, 4096, b"\xff" * 4096), "malformed|damaged"),
     "a torn record": (lambda path: run_sql(path, "UPDATE jobs SET record = substr(record, 1, 99)"), "damaged"),
+    "a torn history": (lambda path: run_sql(path, "INSERT INTO history VALUES ('job', 'figures', '{')"), "damaged"),
     "a record of another shape": (lambda path: run_sql(path, "UPDATE jobs SET record = '[]'"), "damaged"),
 }
 

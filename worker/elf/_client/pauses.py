@@ -3,10 +3,13 @@
 The gap between two commits would not do: it may also hold an evaluation, or any other code of the user's.
 """
 
+import statistics
+from collections import deque
 from typing import NamedTuple
 
 from elf_proto import elf_pb2 as pb
 
+_USUAL_OF = 5  # steps, of which one or two may have waited for a member's own code
 _KEPT = 16
 _KEPT_SECONDS = 10.0  # far longer than a heartbeat
 
@@ -27,7 +30,7 @@ class Pauses:
         self._worked: _Round | None = None
         self._paused_since: float | None = None
         self._steps_redone = 0
-        self._usual_seconds = 0.0
+        self._recent_steps: deque[tuple[float, int]] = deque(maxlen=_USUAL_OF)  # seconds, and how many shared it
         self._ended: list[tuple[float, pb.Pause]] = []
 
     def on_begin(self, generation: int, size: int, step: int, asked: float, now: float) -> None:
@@ -47,7 +50,7 @@ class Pauses:
         if before is None or before.generation != round_.generation:
             self._end_pause(before, round_, seconds, is_step=is_step)
         elif is_step:
-            self._usual_seconds = seconds
+            self._recent_steps.append((seconds, round_.size))
 
     def report(self, now: float) -> list[pb.Pause]:
         pauses = []
@@ -56,12 +59,15 @@ class Pauses:
             pauses[-1].MergeFrom(pause)
         return pauses
 
+    def _usual_seconds(self, size: int) -> float:
+        """Fewer members may each have more to do."""
+        return statistics.median_low(seconds * max(1, then / size) for seconds, then in self._recent_steps)
+
     def _end_pause(self, before: _Round | None, round_: _Round, seconds: float, *, is_step: bool) -> None:
         pause = pb.Pause(generation=round_.generation, step=round_.step, round_seconds=seconds)
         if before and self._paused_since is not None:
-            self._usual_seconds *= max(1, before.size / round_.size)  # fewer members have more to do
             # A first step may wait for a joiner's compiler or loader.
-            slow_start = max(0, seconds - self._usual_seconds) if is_step and self._usual_seconds else 0
+            slow_start = max(0, seconds - self._usual_seconds(round_.size)) if is_step and self._recent_steps else 0
             pause.from_generation, pause.steps_redone = before.generation, self._steps_redone
             pause.lost_seconds = round_.began - self._paused_since + slow_start
         recent = [each for each in self._ended if each[0] > round_.began - _KEPT_SECONDS]
