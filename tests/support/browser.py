@@ -27,6 +27,8 @@ _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
+TAB, ENTER, END = "\ue004", "\ue007", "\ue010"
+
 
 class Browser:
     def __init__(self, port, binary):
@@ -43,6 +45,22 @@ class Browser:
         assert response.status == 200, value
         return value
 
+    def devtools(self, command, **params):
+        return self.call("POST", "/goog/cdp/execute", cmd=command, params=params)
+
+    def hasten_timers(self, factor):
+        """In the pages that are opened from now on."""
+        source = f"const slowly = setTimeout; window.setTimeout = (run, delay) => slowly(run, delay / {factor})"
+        self.devtools("Page.addScriptToEvaluateOnNewDocument", source=source)
+
+    def resize(self, width, height):
+        """A window cannot be as narrow as a phone."""
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.devtools("Emulation.setDeviceMetricsOverride", **size)
+
+    def await_frame(self):
+        self.call("POST", "/execute/async", script="requestAnimationFrame(arguments[0])", args=[])
+
     def open(self, url):
         self.call("POST", "/url", url=url)
 
@@ -55,13 +73,20 @@ class Browser:
         return self.evaluate(script + ".map(e => e.textContent)", selector)
 
     def expect(self, selector, text):
-        until(lambda: text in " ".join(self.texts(selector)))
+        try:
+            until(lambda: text in " ".join(self.texts(selector)))
+        except AssertionError:
+            pytest.fail(f"{selector} has {self.texts(selector)}, and not {text!r}")
 
     def click(self, selector):
         self.call("POST", f"/element/{self._find(selector)}/click")
 
     def type(self, selector, text):
         self.call("POST", f"/element/{self._find(selector)}/value", text=text)
+
+    def press(self, key):
+        strokes = [{"type": "keyDown", "value": key}, {"type": "keyUp", "value": key}]
+        self.call("POST", "/actions", actions=[{"type": "key", "id": "keyboard", "actions": strokes}])
 
     def errors(self):
         """Since the last call."""

@@ -1,17 +1,13 @@
 """The HTTP side: the dashboard at /, its data at /data, and Prometheus metrics at /metrics."""
 
 import asyncio
-import base64
-import hashlib
 import json
 import logging
-import re
 import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
-from importlib import resources
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,6 +16,8 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from elf_controller._server.dashboard import dashboard
+from elf_controller._server.dashboard_page import load_page
+from elf_controller._server.dashboard_viewers import Viewers
 from elf_controller._server.manager import JobManager
 from elf_controller._server.metrics import MetricsSnapshot
 from elf_controller._server.security import TokenAuth
@@ -41,8 +39,9 @@ async def serve_http(
     # Nothing about requests is logged: the page makes one a second, and someone may paste a token into a URL.
     silent = logging.Logger(__name__)
     silent.disabled = True
+    viewers = Viewers()
     runner = web.AppRunner(
-        _Handlers(manager, auth, loopback_only=auth.is_open and address.is_loopback).application(),
+        _Handlers(manager, auth, viewers, loopback_only=auth.is_open and address.is_loopback).application(),
         access_log=None,
         logger=silent,
         handler_cancellation=True,
@@ -59,6 +58,7 @@ async def serve_http(
             except OSError as error:
                 raise ControllerError(f"cannot serve HTTP on {address}: {error.strerror}") from None
             yield address._replace(port=listener.getsockname()[1])
+            await viewers.see_off()
         finally:
             listener.cut_off_all()
             await runner.cleanup()
@@ -96,12 +96,12 @@ def _cut_off(connection: socket.socket) -> None:
 class _Handlers:
     """Job data is copied on the event loop and rendered on a thread, so that a large answer holds up no job."""
 
-    def __init__(self, manager: JobManager, auth: TokenAuth, *, loopback_only: bool) -> None:
-        self._manager, self._auth, self._loopback_only = manager, auth, loopback_only
-        self._html = resources.files(__package__).joinpath("dashboard.html").read_bytes()
+    def __init__(self, manager: JobManager, auth: TokenAuth, viewers: Viewers, *, loopback_only: bool) -> None:
+        self._manager, self._auth, self._viewers, self._loopback_only = manager, auth, viewers, loopback_only
+        self._html, content_policy = load_page()
         self._headers = {
             "Server": "elf",
-            "Content-Security-Policy": _content_policy(self._html),
+            "Content-Security-Policy": content_policy,
             "X-Content-Type-Options": "nosniff",
             "Cache-Control": "no-store",
         }
@@ -118,7 +118,9 @@ class _Handlers:
         return _response("text/html; charset=utf-8", self._html)
 
     async def _data(self, request: web.Request) -> web.Response:
-        data = dashboard(self._manager.jobs, request.query.get("job", ""))
+        if (page := request.query.get("page")) and request.transport:
+            self._viewers.note_poll(page, request.transport.get_extra_info("socket"))
+        data = dashboard(self._manager.jobs, request.query.get("job", ""), closing=self._viewers.closing)
         return _response("application/json", await asyncio.to_thread(lambda: json.dumps(to_jsonable(data)).encode()))
 
     async def _metrics(self, _request: web.Request) -> web.Response:
@@ -166,11 +168,3 @@ def _error(status: HTTPStatus, reason: str) -> web.Response:
 def _asks_for_loopback(request: web.Request) -> bool:
     """Any web site can point its own name at 127.0.0.1, and would then be allowed to read our answers."""
     return Address(urlsplit(f"//{request.headers.get('Host', 'localhost')}").hostname or "", 0).is_loopback
-
-
-def _content_policy(page: bytes) -> str:
-    """Lets the page's own script and style run, and nothing else."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "form-action 'none'"]
-    for tag, text in re.findall(rb"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        rules.append(f"{tag.decode()}-src 'sha256-{base64.b64encode(hashlib.sha256(text).digest()).decode()}'")
-    return "; ".join(rules)
