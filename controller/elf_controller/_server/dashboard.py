@@ -6,7 +6,7 @@ from typing import Any
 
 from elf_controller._core.record import Stage
 from elf_controller._server.runtime import JobRuntime
-from elf_controller._server.views import describe
+from elf_controller._server.views import describe, is_stalled, job_state
 
 
 def dashboard(runtimes: Mapping[str, JobRuntime], chosen: str, *, closing: bool) -> dict[str, Any]:
@@ -16,11 +16,15 @@ def dashboard(runtimes: Mapping[str, JobRuntime], chosen: str, *, closing: bool)
     if not records:
         return controller | {"jobs": [], "job": None}
     runtime = runtimes.get(chosen) or runtimes[max(reversed(records), key=lambda r: r.stage is Stage.RUNNING).name]
-    jobs = {name: describe(each) for name, each in runtimes.items()}
     return controller | {
-        "jobs": [{"name": j.name, "state": j.state, "step": j.step, "stalled": j.stalled} for j in jobs.values()],
-        "job": jobs[runtime.name],
+        "jobs": [_line(each) for each in runtimes.values()],
+        "job": describe(runtime),
         "points": [point._asdict() for point in runtime.history.points],
         "events": list(runtime.history.events),
         "longest_pause_seconds": runtime.history.longest_pause,
     }
+
+
+def _line(runtime: JobRuntime) -> dict[str, Any]:
+    record = runtime.job.record
+    return {"name": record.name, "state": job_state(record), "step": record.step, "stalled": is_stalled(runtime)}

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from elf_controller._core.job import Job
 from elf_controller._core.outbox import listed
 from elf_controller._core.record import JobRecord, Stage
-from elf_controller._server.history import History
+from elf_controller._server.ledger import Ledger
 from elf_controller._server.runtime import JobRuntime
 from elf_proto import elf_pb2 as pb
 from elf_proto._description import config_in
@@ -41,6 +41,7 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
     info = pb.JobInfo(
         name=record.name,
         state=job_state(record),
+        stalled=is_stalled(runtime),
         reason=_reason(job),
         generation=record.current.number,
         step=record.step,
@@ -57,7 +58,7 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
         loss_is_not_finite=not math.isfinite(history.loss or 0),
         checkpoint_age_seconds=history.checkpoint_time and max(time.time() - history.checkpoint_time, 0),
     )
-    _add_balance(info, history, is_resuming=running and history.ledger.generation < record.verdict.number)
+    _add_balance(info, history.ledger, is_resuming=running and history.ledger.generation < record.verdict.number)
     return info
 
 
@@ -77,6 +78,14 @@ def to_jsonable(value: Any) -> Any:
 
 def job_state(record: JobRecord) -> str:
     return "recovering" if record.fence else record.stage.value
+
+
+def is_stalled(runtime: JobRuntime) -> bool:
+    history, committed_at = runtime.history, runtime.history.ledger.committed_at
+    if committed_at is None or job_state(runtime.job.record) != "running":
+        return False
+    overdue = max(_LEAST_STALL_SECONDS, _STALL_STEPS * history.ledger.step_seconds)
+    return time.time() - max(committed_at, history.resumed_at) > overdue
 
 
 def _reason(job: Job) -> str:
@@ -101,13 +110,10 @@ def _working_seconds(member: pb.WorkerInfo) -> float:
     return member.data_seconds + member.compute_seconds or member.telemetry.compute_seconds
 
 
-def _add_balance(job: pb.JobInfo, history: History, *, is_resuming: bool) -> None:
-    ledger = history.ledger
+def _add_balance(job: pb.JobInfo, ledger: Ledger, *, is_resuming: bool) -> None:
     if (committed_at := ledger.committed_at) is None:
         return
     job.step_age_seconds, job.steps_redone = max(0.0, time.time() - committed_at), ledger.steps_redone
-    overdue = max(_LEAST_STALL_SECONDS, _STALL_STEPS * ledger.step_seconds)
-    job.stalled = job.state == "running" and min(job.step_age_seconds, time.time() - history.resumed_at) > overdue
     is_down = (is_resuming or job.state in ("recovering", "interrupted")) and not ledger.is_finished
     useful, job.lost_seconds = ledger.useful_seconds, ledger.paused_seconds + is_down * job.step_age_seconds
     if useful + job.lost_seconds > 0:

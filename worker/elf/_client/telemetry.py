@@ -13,9 +13,9 @@ class Telemetry:
 
     def __init__(self) -> None:
         self.pauses = Pauses()
-        self._samples = self._batch_size = self._phase_end = 0
+        self._samples = self._phase_end = 0
         self._loss: float | None = None
-        self._step_seconds = self._compute_seconds = 0.0
+        self._batch_size = self._step_seconds = self._compute_seconds = 0.0
         self._data_seconds: float | None = None
         self._wait_seconds: float | None = None
         self._checkpointed_at: float | None = None
@@ -38,7 +38,7 @@ class Telemetry:
         self._last_commit = (now, generation)
 
     def record_step(self, *, samples_so_far: int, batch_size: int, compute_seconds: float) -> None:
-        self._samples, self._batch_size = samples_so_far, batch_size
+        self._samples, self._batch_size = samples_so_far, _smooth(self._batch_size, batch_size)
         self._compute_seconds = _smooth(self._compute_seconds, compute_seconds)
 
     def record_times(self, data_seconds: float, wait_seconds: float, *, on_gpu: bool) -> None:

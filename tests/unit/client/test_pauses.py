@@ -1,0 +1,54 @@
+"""What a member measures of a change, and of its rate."""
+
+import pytest
+
+from elf._client.pauses import Pauses
+from elf._client.telemetry import Telemetry
+
+
+class Member:
+    def __init__(self):
+        self.pauses, self.now = Pauses(), 0
+        for seconds in (30, 1, 1, 1, 60):  # a compiler's step, and one that waits for a peer's own code
+            self.round(1, 4, seconds)
+
+    def round(self, generation, size, seconds, waits=0, outcome="step"):
+        self.pauses.on_begin(generation, size, 0, self.now, self.now + waits)
+        self.now += waits + seconds
+        if outcome in ("step", "evaluation"):
+            self.pauses.on_work(self.now, is_step=outcome == "step")
+
+    def lost(self):
+        return self.pauses.report(self.now)[-1].lost_seconds
+
+
+def test_a_join_costs_the_transfer_and_a_slow_start_but_no_code_that_ran_before():
+    member = Member()
+    member.now += 100
+    member.round(2, 5, 2, waits=0.5, outcome="transfer")
+    member.round(2, 5, 8)
+    assert member.lost() == 0.5 + 2 + 7
+
+
+def test_a_failure_costs_the_dropped_attempt_but_not_the_larger_share():
+    member = Member()
+    member.round(1, 4, 0.75, outcome="dropped")
+    member.round(2, 2, 2, waits=3)
+    assert member.lost() == 0.75 + 3
+
+
+def test_an_evaluation_that_is_done_again_counts_once():
+    member = Member()
+    member.round(1, 4, 40, outcome="dropped")
+    member.round(2, 3, 90, waits=1, outcome="evaluation")
+    assert member.lost() == 41
+
+
+def test_an_epochs_short_last_batch_barely_moves_the_rate(monkeypatch):
+    telemetry = Telemetry()
+    for second, batch_size in enumerate([64] * 20 + [1]):
+        monkeypatch.setattr("elf._client.telemetry.time.monotonic", lambda second=second: second)
+        telemetry.record_commit(1)
+        telemetry.record_step(samples_so_far=0, batch_size=batch_size, compute_seconds=1)
+    monkeypatch.undo()
+    assert telemetry.samples_per_second == pytest.approx(64, rel=0.1)
