@@ -107,14 +107,15 @@ def test_a_worker_that_left_is_not_restarted(script, code, ours):
     assert (result.returncode, result.stderr.count("worker started")) == (ours, 1)
 
 
-def test_nothing_is_restarted_once_the_job_has_failed(script):
+@pytest.mark.parametrize(("flags", "code"), [([], 1), (["--job-failed-code", 3], 3)])
+def test_nothing_is_restarted_once_the_job_has_failed(script, flags, code):
     path = script("""
         from elf_proto.elf_pb2 import Failure
         join().wait_for_rank().quit(Failure.NO_STATE, "nothing to resume from")
         sys.exit(1)
     """)
-    result = elf("run", "-n", 1, *OWN, path)
-    assert (result.returncode, result.stderr.count("worker started")) == (1, 1)
+    result = elf("run", "-n", 1, *OWN, *flags, path)
+    assert (result.returncode, result.stderr.count("worker started")) == (code, 1)
     assert "elf: the job failed: nothing to resume from" in result.stderr
 
 

@@ -56,6 +56,16 @@ def run(
     grace: Annotated[
         float, Option(parser=duration, metavar="SECONDS", help="How long workers get to leave before they are killed.")
     ] = 60,
+    job_failed_code: Annotated[
+        int,
+        Option(
+            envvar="ELF_JOB_FAILED_CODE",
+            min=1,
+            max=255,
+            metavar="CODE",
+            help="The exit code if elf has stopped the job, which starting again would not mend.",
+        ),
+    ] = 1,
     listen: Annotated[
         str | None,
         Option(
@@ -81,7 +91,9 @@ def run(
     require_linux()
     use_log_format(log_format)
     program = ["-m", script] if module else [expand_home(script)]
-    config = LaunchConfig(program, args or [], job.strip(), workers, initial_workers, max_restarts, grace, replica_size)
+    config = LaunchConfig(
+        program, args or [], job.strip(), workers, initial_workers, max_restarts, grace, replica_size, job_failed_code
+    )
     if controller is None:
         lease = DEFAULT_LEASE if lease is None else lease
         with closing(start_own_controller(listen, state=state, lease=lease, http=http, insecure=insecure)) as own:

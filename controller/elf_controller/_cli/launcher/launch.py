@@ -42,6 +42,7 @@ class LaunchConfig:
     max_restarts: int
     grace: float
     replica_size: int | None = None
+    job_failed_code: int = 1
 
     def __post_init__(self) -> None:
         checked_name("job's name", self.job)
@@ -312,7 +313,8 @@ class _Launcher:
         if self._stopped_by:
             return self._stopped_by
         if job.state == "failed":
-            raise ElfError(f"the job failed: {job.reason}")
+            show_error(f"the job failed: {job.reason}")
+            return self._config.job_failed_code
         if any(ended.crashed for ended in self._gone):
             raise ElfError("workers crashed, and the job did not finish here; their output is above")
         if not job.state and not any(codes):
