@@ -11,6 +11,7 @@ from elf_proto._paths import expand_home
 from elf_proto.elf_pb2_grpc import ControllerStub
 
 TOKEN_HEADER = "authorization"
+NOTICE_SECONDS = 30  # in which the pings below find that a controller is gone
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -24,6 +25,8 @@ _OPTIONS = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),  # the name for that in newer versions
     ("grpc.http2.max_pings_without_data", 0),
+    # No pings are sent between calls. So an unused connection is dropped, before its controller can be replaced.
+    ("grpc.client_idle_timeout_ms", 5000),
     ("grpc.max_receive_message_length", -1),
 ]
 

@@ -3,7 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from elf_controller._core.record import JobRecord, Stage
 from elf_controller._server.history import History
@@ -17,9 +18,17 @@ _TICK_SECONDS = 0.05
 _POSITION_SECONDS = 5.0  # how often a position that no decision has stored is stored anyway
 
 
+class Takeover(NamedTuple):
+    """For a controller that takes turns with another."""
+
+    storage: Storage
+    check_turn: Callable[[], None]  # called at every tick and before anything is sent. A `ControllerError` stops it
+    arrival_seconds: float  # which members get to find this controller, if that is longer than a lease
+
+
 class JobManager:
-    def __init__(self, storage: Storage, lease: float) -> None:
-        self._storage, self._lease = storage, lease
+    def __init__(self, storage: Storage, lease: float, takeover: Takeover | None = None) -> None:
+        self._storage, self._lease, self._takeover = storage, lease, takeover
         self._jobs = {
             record.name: JobRuntime(record, self._stored_history(record.name), lease, self._schedule_flush)
             for record in storage.records()
@@ -39,6 +48,9 @@ class JobManager:
             self._jobs[name] = JobRuntime(record, History(), self._lease, self._schedule_flush)
         return self._jobs[name]
 
+    def refusal(self, hello: pb.Hello) -> str | None:
+        return self._storage.refusal(hello.description)
+
     def forget(self, name: str) -> None:
         self._storage.forget(name)
         del self._jobs[name]
@@ -54,11 +66,13 @@ class JobManager:
     async def run(self) -> None:
         """Keeps time until `stop`. Raises if a decision could not be stored."""
         last_tick = last_stored = time.monotonic()
+        leases_begin = last_tick + (self._takeover.arrival_seconds if self._takeover else 0) - self._lease
         while not self._stopped:
             await asyncio.sleep(_TICK_SECONDS)
             now = time.monotonic()
+            excused = now < leases_begin or now - last_tick > _TICK_SECONDS + self._lease / 4
             for runtime in self._jobs.values():
-                runtime.tick(now, after_stall=now - last_tick > _TICK_SECONDS + self._lease / 4)
+                runtime.tick(now, after_stall=excused)
                 self._unflushed.add(runtime)
             store_position = now - last_stored >= _POSITION_SECONDS
             self._flush(store_position)
@@ -71,13 +85,7 @@ class JobManager:
 
     def _stored_history(self, job: str) -> History:
         with self._storage.parsing():
-            return History(self._stored_events(job), self._storage.history(job))
-
-    def _stored_events(self, job: str) -> Iterator[pb.Event]:
-        after = 0
-        while page := self.events(job, after):
-            yield from page
-            after = page[-1].id
+            return History(self._storage.all_events(job), self._storage.history(job))
 
     def _schedule_flush(self, runtime: JobRuntime) -> None:
         """All that a job decides in one turn of the event loop is stored in one write."""
@@ -88,6 +96,8 @@ class JobManager:
     def _flush(self, store_position: bool = False) -> None:
         runtimes, self._unflushed = self._unflushed, set()
         try:
+            if self._takeover and not self._stopped:
+                self._takeover.check_turn()
             for runtime in runtimes:
                 if self._stopped or self._jobs.get(runtime.name) is not runtime:
                     continue

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, closing, suppress
 
 from elf_controller._server.grpc_server import serve_grpc
-from elf_controller._server.manager import JobManager
+from elf_controller._server.manager import JobManager, Takeover
 from elf_controller._server.settings import Settings
 from elf_controller._server.storage import Storage
 from elf_proto._log import get_logger
@@ -19,10 +19,10 @@ _WIND_UP_SECONDS = 5
 class Server:
     """It is serving once it has been constructed. Its public methods are for other threads than its own."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, takeover: Takeover | None = None) -> None:
         self.address = ""
         self.http_address: str | None = None
-        self._settings = settings
+        self._settings, self._takeover = settings, takeover
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="elf-controller", daemon=True)
@@ -54,7 +54,7 @@ class Server:
         try:
             # Not the loop that the program may have chosen: uvloop would bypass the limits on HTTP connections.
             with (
-                closing(Storage(self._settings.state)) as storage,
+                closing(self._takeover.storage if self._takeover else Storage(self._settings.state)) as storage,
                 asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner,
             ):
                 runner.run(self._serve(storage))
@@ -67,7 +67,7 @@ class Server:
         settings, tls = self._settings, self._settings.tls
         if settings.http:  # aiohttp is slow to import, so only if it is needed, and before any lease runs
             from elf_controller._server.http_server import serve_http
-        self._loop, self._manager = asyncio.get_running_loop(), JobManager(storage, settings.lease)
+        self._loop, self._manager = asyncio.get_running_loop(), JobManager(storage, settings.lease, self._takeover)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(_wind_up)
             if settings.http:

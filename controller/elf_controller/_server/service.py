@@ -47,6 +47,8 @@ class ControllerService:
                 await context.abort(Code.INVALID_ARGUMENT, problem)
         if hello.job not in self._manager.jobs and len(self._manager.jobs) >= MAX_JOBS:
             await context.abort(Code.RESOURCE_EXHAUSTED, f"the limit is {MAX_JOBS} jobs; `elf forget` drops old ones")
+        if problem := self._manager.refusal(hello):
+            await context.abort(Code.RESOURCE_EXHAUSTED, problem)
 
         runtime = self._manager.get_or_create(hello.job)
         connection = runtime.connect(first)

@@ -83,6 +83,7 @@ class Storage:
             self._db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?)", (record.name, record.to_json()))
             if events:
                 rows = [(event.id or self.next_event_id(), record.name, event.SerializeToString()) for event in events]
+                self._last_event_id = max(self._last_event_id, *(event.id for event in events))
                 self._db.executemany("INSERT OR REPLACE INTO events VALUES (?, ?, ?)", rows)
                 self._db.execute(
                     "DELETE FROM events WHERE job = :job AND id <= "
@@ -103,6 +104,16 @@ class Storage:
                 events.append(pb.Event.FromString(data))
                 events[-1].id = number
         return events
+
+    def all_events(self, job: str) -> Iterator[pb.Event]:
+        after = 0
+        while page := self.events(job, after):
+            yield from page
+            after = page[-1].id
+
+    def refusal(self, description: Mapping[str, str]) -> str | None:
+        """Why a job with this description could not be stored. A file has room for any."""
+        return None
 
     def forget(self, job: str) -> None:
         with self._explaining("write"), self._db:

@@ -18,7 +18,7 @@ from elf_controller._cli.options import (
 )
 from elf_controller._server.server import Server
 from elf_controller._server.settings import DEFAULT_LEASE, Settings
-from elf_proto._address import DEFAULT_CONTROLLER
+from elf_proto._address import DEFAULT_CONTROLLER, Address
 from elf_proto._log import get_logger
 
 
@@ -35,6 +35,10 @@ def controller(
     tls_key: Annotated[Path | None, Option(metavar="FILE", help="The certificate's PEM private key.")] = None,
     insecure: InsecureOption = False,
     log_format: LogFormatOption = None,
+    # The chart's own: this Pod's name, the folder of its service account, and where the kubelet probes it.
+    pod: Annotated[str | None, Option(hidden=True)] = None,
+    pod_account: Annotated[Path, Option(hidden=True)] = Path("/var/run/secrets/kubernetes.io/serviceaccount"),
+    pod_probe: Annotated[str, Option(hidden=True)] = "0.0.0.0:29602",
 ) -> None:
     """Run the controller, for any number of jobs.
 
@@ -48,8 +52,13 @@ def controller(
         settings = Settings.parse(
             listen, state=state, lease=lease, http=http, tls_cert=tls_cert, tls_key=tls_key, insecure=insecure
         )
-        with closing(Server(settings)) as server:
-            server.log_addresses()
-            server.wait()
+        if pod is None:
+            with closing(Server(settings)) as server:
+                server.log_addresses()
+                server.wait()
+        else:
+            from elf_controller._server.kubernetes.candidate import Candidate
+
+            Candidate(settings, pod, pod_account).run(Address.parse(pod_probe))
     except KeyboardInterrupt:
         log.info("stopped")

@@ -1,0 +1,49 @@
+"""The Lease object, read and written as the election says."""
+
+import time
+import uuid
+from datetime import UTC, datetime
+
+from elf_controller._server.kubernetes.api import Api, Missing, Object
+from elf_controller._server.kubernetes.election import LEASE_SECONDS, Election
+
+
+class Lease:
+    def __init__(self, api: Api, name: str, pod: str) -> None:
+        self._api, self._name, self._path = api, name, f"leases/{name}"
+        # A Pod that was deleted by force may still run beside the next one of its name.
+        self._election = Election(f"{pod}_{uuid.uuid4().hex[:8]}")
+
+    @property
+    def is_held(self) -> bool:
+        """Any thread may ask."""
+        return self._election.leads(time.monotonic())
+
+    def create(self) -> None:
+        self._api.create("leases", {"metadata": {"name": self._name}})
+
+    def contend(self) -> None:
+        """Renews it, or takes it if it is free. Raises `Missing` if it has yet to be created."""
+        try:
+            holder, version = self._read()
+        except Missing:
+            self._election.resign()
+            raise
+        if self._election.on_read(holder, version, now := time.monotonic()):
+            spec = {"holderIdentity": self._election.identity, "leaseDurationSeconds": LEASE_SECONDS}
+            self._write(version, spec | {"renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")})
+            self._election.on_written(now)
+
+    def release(self) -> None:
+        """Lets the other candidate take it at once."""
+        self._election.resign()
+        holder, version = self._read()
+        if holder == self._election.identity:
+            self._write(version, {"holderIdentity": None})
+
+    def _read(self) -> tuple[str, str]:
+        lease = self._api.get(self._path)
+        return lease["spec"].get("holderIdentity", ""), lease["metadata"]["resourceVersion"]
+
+    def _write(self, version: str, spec: Object) -> None:
+        self._api.patch(self._path, {"metadata": {"resourceVersion": version}, "spec": spec})

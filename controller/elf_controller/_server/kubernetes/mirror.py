@@ -1,0 +1,90 @@
+"""A ConfigMap for each job, which one term of office at a time can write.
+
+A term begins by putting its mark on every one. That changes their versions, and each write names the version that it
+replaces, so no earlier term can write or delete them any more. An earlier term can still create one, for a job that
+this term has not stored. This term's own creation then fails, so it must begin again to decide for that job.
+"""
+
+import hashlib
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from elf_controller._server.kubernetes.api import Api, ApiError, Conflict, Missing, Object, Unavailable
+
+_OWNER_LABEL = "elf-state-of"
+_TERM_ANNOTATION = "elf-term"
+_WRITE_SECONDS = 5
+_RETRY_SECONDS = 0.2
+_CLAIMING_THREADS = 8
+
+
+class Superseded(ApiError):
+    """Another term has that job."""
+
+
+class Mirror:
+    """One term's access. Calls for one job must not overlap."""
+
+    def __init__(self, api: Api, controller: str) -> None:
+        self._api, self._controller, self._term = api, controller, uuid.uuid4().hex
+        self._versions: dict[str, str] = {}  # by the object's name
+
+    def claim_all(self) -> list[Object]:
+        """Returns them as they were when they became this term's."""
+        found = self._api.metadata("configmaps", labelSelector=f"{_OWNER_LABEL}={self._controller}")
+        with ThreadPoolExecutor(_CLAIMING_THREADS) as threads:
+            return list(filter(None, threads.map(self._claim, [each["name"] for each in found])))
+
+    def write(self, job: str, content: Object) -> None:
+        name = self._name(job)
+
+        def attempt() -> None:
+            if version := self._versions.get(name):
+                stored = self._api.patch(f"configmaps/{name}", content | {"metadata": {"resourceVersion": version}})
+            else:
+                marks = {"labels": {_OWNER_LABEL: self._controller}, "annotations": {_TERM_ANNOTATION: self._term}}
+                stored = self._api.create("configmaps", content | {"metadata": {"name": name} | marks})
+            self._versions[name] = stored["metadata"]["resourceVersion"]
+
+        self._persist(job, attempt)
+
+    def delete(self, job: str) -> None:
+        if (name := self._name(job)) in self._versions:
+            self._persist(job, lambda: self._api.delete(f"configmaps/{name}", self._versions[name]))
+            del self._versions[name]
+
+    def _name(self, job: str) -> str:
+        return f"{self._controller}-job-{hashlib.sha256(job.encode()).hexdigest()[:20]}"
+
+    def _claim(self, name: str) -> Object | None:
+        try:
+            stored = self._api.patch(
+                f"configmaps/{name}", {"metadata": {"annotations": {_TERM_ANNOTATION: self._term}}}
+            )
+        except Missing:
+            return None
+        self._versions[name] = stored["metadata"]["resourceVersion"]
+        return stored
+
+    def _persist(self, job: str, attempt: Callable[[], None]) -> None:
+        deadline = time.monotonic() + _WRITE_SECONDS
+        while True:
+            try:
+                try:
+                    return attempt()
+                except Conflict:
+                    self._find_version(job)
+                    return attempt()
+            except (Unavailable, Conflict):
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(_RETRY_SECONDS)
+
+    def _find_version(self, job: str) -> None:
+        """A conflict may come from an attempt of ours whose answer was lost, or from a tool that annotates objects."""
+        metadata = self._api.get(f"configmaps/{self._name(job)}")["metadata"]
+        if metadata.get("annotations", {}).get(_TERM_ANNOTATION) != self._term:
+            raise Superseded(f"another controller has stored the job {job!r}")
+        self._versions[metadata["name"]] = metadata["resourceVersion"]

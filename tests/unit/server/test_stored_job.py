@@ -1,0 +1,57 @@
+"""A job's form in a ConfigMap."""
+
+import base64
+import zlib
+
+import pytest
+
+from elf_controller._core.record import JobRecord
+from elf_controller._server.kubernetes.stored_job import MAX_EVENTS, StoredJob, description_problem
+from elf_proto import elf_pb2 as pb
+from elf_proto._errors import ControllerError
+
+RECORD = JobRecord("train", "first").to_json()
+
+
+def read(content):
+    return StoredJob.from_object(content | {"metadata": {"name": "elf-job-1"}})
+
+
+def format_1(**parts):
+    parts = {"record": RECORD.encode(), "history": b'{"totals": "[1]"}', "events": b""} | parts
+    packed = {key: base64.b64encode(zlib.compress(part)).decode() for key, part in parts.items()}
+    return {"data": {"format": "1", "job": "train"}, "binaryData": packed}
+
+
+def test_format_1_is_read():
+    events = (pb.Event(id=7, kind="join"),)
+    content = format_1(events=pb.ListEventsResponse(events=events).SerializeToString())
+    assert read(content) == StoredJob("train", RECORD, events, {"totals": "[1]"})
+
+
+def test_the_newest_events_and_each_part_of_the_history_are_kept():
+    events = [pb.Event(id=number) for number in range(1, MAX_EVENTS + 3)]
+    job = StoredJob("train", "").updated(RECORD, events, {"a": "1", "b": "2"})
+    job = read(job.updated(RECORD, [pb.Event(id=3, kind="again")], {"b": "3"}).to_content())
+    assert job.events == (pb.Event(id=3, kind="again"), *events[3:])
+    assert job.history == {"a": "1", "b": "3"}
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (format_1() | {"data": {"format": "2"}}, "has format 2, which needs a newer release"),
+        (format_1(record=b"{}"), "is damaged"),
+        (format_1(events=b"\xff"), "is damaged"),
+        (format_1() | {"binaryData": {"record": "AAAA"}}, "is damaged"),
+        ({}, "is damaged"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, said):
+    with pytest.raises(ControllerError, match=f"the ConfigMap elf-job-1 {said}"):
+        read(content)
+
+
+def test_a_model_of_fifty_thousand_tensors_is_not_too_large():
+    names = (f"model.layers.{n // 800}.mlp.experts.{n % 800}.down_proj.weight" for n in range(50_000))
+    assert description_problem(dict.fromkeys(names, "bfloat16 (7168, 2048)")) is None
