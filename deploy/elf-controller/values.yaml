@@ -7,10 +7,11 @@ logFormat: text
 
 # A Secret of yours with the key `token`. With none, the chart makes RELEASE-token and never changes it.
 tokenSecret: ""
-# A Secret with the keys tls.crt, tls.key and ca.crt. The certificate names the release and localhost.
+# A Secret with the keys tls.crt, tls.key and ca.crt. The certificate names the release.
 tlsSecret: ""
 
-# The volume for the state file. Neither value can change after the install.
+# Each Pod's volume, from which the state file of a release that had no standby is imported.
+# Neither value can change after the install.
 storage:
   size: 1Gi
   className: ""  # the cluster's default

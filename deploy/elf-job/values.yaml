@@ -29,6 +29,8 @@ rdma:
 
 # A ReadWriteMany PersistentVolumeClaim. Its folder of the release's name is mounted at /checkpoints.
 checkpointClaim: ""
+# For a claim that only root may write: the UID:GID to give that folder to. It needs the baseline Pod Security Standard.
+checkpointOwner: ""
 volumes: []
 volumeMounts: []
 
@@ -38,6 +40,14 @@ gracePeriod: 60
 maxRestarts: 3
 # How many failed Pods are replaced, over the Job's life. Those that left or were evicted do not count.
 backoffLimit: 10
+# How long a node may be unreachable or not ready before its Pods are deleted. They are replaced a gracePeriod later.
+lostNodeSeconds: 30
+
+kueue:
+  # The LocalQueue to wait in.
+  queue: ""
+  # Lets the number of Pods change while it runs. Otherwise Kueue stops the job at a change, and queues it again.
+  elastic: true
 
 controller:
   # The elf-controller release, in the same namespace.

@@ -13,7 +13,11 @@ from contextlib import ExitStack, suppress
 from support.operating import SECONDS, until
 
 PROGRAMS = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm", "openssl"]
-CONTROLLERS = "job-controller,statefulset-controller,serviceaccount-controller,garbage-collector-controller"
+CONTROLLERS = [
+    *("job", "statefulset", "serviceaccount", "garbage-collector"),
+    *("node-lifecycle", "taint-eviction", "pod-garbage-collector"),
+]
+NODE_GRACE_SECONDS = 15  # of silence, after which a node is unreachable. A cluster's default is 50
 
 
 def self_signed(folder, names):
@@ -36,6 +40,7 @@ class ControlPlane:
         assert not missing, f"not on the PATH: {missing}; docs/development.md says how to get them"
         self._folder, self._processes = folder, []
         self._etcd, self._peer, self._url = _free_urls("http", "http", "https")
+        self.address = "127.0.0.1", int(self._url.rpartition(":")[2])
         self._cert, self._key = self_signed(folder, "IP:127.0.0.1")
         self._token = secrets.token_hex()
         handler = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._cert))
@@ -62,12 +67,13 @@ class ControlPlane:
             f"--etcd-servers={self._etcd}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
-            f"--secure-port={self._url.rpartition(':')[2]}",
+            f"--secure-port={self.address[1]}",
             "--endpoint-reconciler-type=none",
             "--service-cluster-ip-range=10.0.0.0/24",
             f"--tls-cert-file={self._cert}",
             f"--tls-private-key-file={self._key}",
             f"--token-auth-file={tokens}",
+            "--authorization-mode=RBAC",
             f"--service-account-issuer={self._url}",
             f"--service-account-key-file={self._cert}",
             f"--service-account-signing-key-file={self._key}",
@@ -78,7 +84,9 @@ class ControlPlane:
             f"--kubeconfig={self._environment['KUBECONFIG']}",
             "--secure-port=0",
             "--leader-elect=false",
-            f"--controllers={CONTROLLERS}",
+            f"--controllers={','.join(f'{name}-controller' for name in CONTROLLERS)}",
+            f"--node-monitor-grace-period={NODE_GRACE_SECONDS}s",
+            "--node-monitor-period=1s",
         )
 
     def stop(self):
@@ -103,6 +111,13 @@ class ControlPlane:
             with error:
                 assert error.code == 404, f"{method} {path}: {error.read().decode()}"
             return None
+
+    def write_account(self, folder, namespace, name):
+        """The files that a kubelet gives a Pod of that service account."""
+        issued = self.request("POST", f"/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token", {"spec": {}})
+        (folder / "token").write_text(issued["status"]["token"])
+        (folder / "namespace").write_text(namespace)
+        shutil.copy(self._cert, folder / "ca.crt")
 
     def _configure(self, *args):
         self.run("kubectl", "config", *args).check_returncode()

@@ -1,197 +1,78 @@
 """The Helm charts on a real control plane, whose Pods run as processes."""
 
 import json
+import os
 import re
-import shlex
 import signal
-import uuid
-from contextlib import closing
-from pathlib import Path
 
-import endless
 import pytest
-from control_plane import ControlPlane, self_signed
-from kubelet import Kubelet
+from control_plane import self_signed
+from kubelet import IMAGE_USER
+from namespace import HELD, ROOT
 
-from elf_controller._cli.client import AdminClient
-from support.harness import wait_until
-from support.operating import HOSTILE, job_info
+from support.operating import HOSTILE
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 
-ROOT = Path(__file__).parents[2]
-HELD = {"schedulingGates": [{"name": "held"}]}  # a Pod that is created and never run
 
-
-class Namespace:
-    """It admits only Pods of the restricted security standard."""
-
-    def __init__(self, plane, folder):
-        self.name, self.folder, self._plane = f"test-{uuid.uuid4().hex[:8]}", folder, plane
-        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-        plane.request("POST", "/api/v1/namespaces", {"metadata": {"name": self.name, "labels": labels}})
-        wait_until(lambda: self.get("serviceaccounts/default"))
-        self.kubelet = Kubelet(plane, self.name, folder)
-        self.address = f"{self.kubelet.service_address}:29600"
-
-    def run(self, program, *args):
-        result = self._plane.run(program, "--namespace", self.name, *args, cwd=ROOT)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    def helm(self, release, chart, *flags, **values):
-        (self.folder / "values.json").write_text(json.dumps({"image": "elf:test"} | values))
-        flags = ["--install", "--values", self.folder / "values.json", *flags]
-        self.run("helm", "upgrade", release, f"deploy/{chart}", *flags)
-
-    def start_controller(self, **values):
-        self.helm("elf", "elf-controller", **values)
-        self.wait(lambda: self.get("statefulsets/elf", "apis/apps/v1")["status"].get("readyReplicas"), "a controller")
-
-    def get(self, path, api="api/v1"):
-        return self._plane.request("GET", f"/{api}/namespaces/{self.name}/{path}")
-
-    def evict(self, pod):
-        """What `kubectl drain` does to each Pod."""
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
-        self._plane.request("POST", f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction", eviction)
-
-    def job(self, name):
-        return self.get(f"jobs/{name}", "apis/batch/v1")
-
-    def ending(self, name):
-        """Waits for the Job to end, and returns how and why."""
-
-        def conditions():
-            return [c for c in self.job(name)["status"].get("conditions", []) if c["type"] in ("Complete", "Failed")]
-
-        [condition] = self.wait(conditions, f"{name} to end")
-        return condition["type"], condition["reason"]
-
-    def containers(self, release):
-        """All that it has ever had, oldest first."""
-        everyone = list(self.kubelet.containers.values())
-        return [c for c in everyone if c.pod["metadata"]["labels"]["app.kubernetes.io/instance"] == release]
-
-    def exit_codes(self, release):
-        return [container.exit_code for container in self.containers(release)]
-
-    def wait(self, condition, what):
-        return wait_until(lambda: self.kubelet.check() or condition(), what)
-
-
-@pytest.fixture(scope="module")
-def plane(tmp_path_factory):
-    plane = ControlPlane(tmp_path_factory.mktemp("kubernetes"))
-    try:
-        plane.start()
-        yield plane
-    finally:
-        plane.stop()
-
-
-@pytest.fixture
-def namespace(plane, tmp_path):
-    namespace = Namespace(plane, tmp_path)
-    with closing(namespace.kubelet):
-        yield namespace
-
-
-def scale(namespace, pods):
-    [command] = re.findall(r"^kubectl patch job train .*parallelism.*", (ROOT / "docs/deployment.md").read_text(), re.M)
-    namespace.run(*shlex.split(re.sub(r"\d+", str(pods), command)))
-
-
-def await_members(namespace, count, without=()):
-    """Waits until that many train and no others are there, and returns their names."""
-
-    def settled():
-        job = job_info(namespace.address, "train")
-        names = {worker.name for worker in job.workers}
-        return job if job.members == len(names) == count and names.isdisjoint(without) else None
-
-    job = namespace.wait(settled, f"{count} members")
-    namespace.wait(lambda: job_info(namespace.address, "train").step > job.step + 2, "more steps")
-    return sorted(worker.name for worker in job.workers)
-
-
-def causes(namespace, *kinds):
-    with closing(AdminClient(namespace.address)) as client:
-        return [event.cause for event in client.events("train") if event.kind in kinds]
-
-
-def test_a_job_is_scaled_and_loses_pods_and_ends_with_the_weights_of_one_process(namespace, monkeypatch):
+def test_a_job_is_scaled_and_loses_pods_and_ends_with_the_weights_of_one_process(namespace):
     namespace.start_controller(lease=60)
-    monkeypatch.setenv("ELF_TOKEN", namespace.kubelet.secret("elf-token")["token"])
-    values = {"script": endless.__file__, "args": ["stop", "/checkpoints"], "checkpointClaim": "shared"}
-    namespace.helm("train", "elf-job", pods=2, initialWorkers=2, **values)
-    assert await_members(namespace, 2) == sorted(c.pod["metadata"]["name"] for c in namespace.containers("train"))
+    namespace.start_job(pods=2, initialWorkers=2)
+    assert namespace.await_members(2) == sorted(c.name for c in namespace.containers("train"))
 
-    scale(namespace, 4)
-    deleted = await_members(namespace, 4)[0]
+    namespace.scale(4)
+    deleted = namespace.await_members(4)[0]
     namespace.run("kubectl", "delete", "pod", deleted)
-    await_members(namespace, 4, without=[deleted])
+    namespace.await_members(4, without=[deleted])
 
-    namespace.run("kubectl", "delete", "pod", "elf-0")
-    namespace.wait(lambda: [c.ready for c in namespace.containers("elf")] == [True, True], "another controller")
-    await_members(namespace, 4)
+    namespace.run("kubectl", "delete", "pod", "elf-0", "elf-1")
+    namespace.wait(lambda: [c.ready for c in namespace.containers("elf")] == [True] * 4, "other controllers")
+    namespace.await_members(4)
 
-    scale(namespace, 1)
-    await_members(namespace, 1)
+    namespace.scale(1)
+    namespace.await_members(1)
     namespace.wait(lambda: namespace.exit_codes("train").count(None) == 1, "the leavers to exit")
-    assert causes(namespace, "leave") == ["asked"] * 4
-    assert causes(namespace, "failure", "interruption", "resume") == []
+    assert namespace.causes("leave") == ["asked"] * 4
+    assert namespace.causes("failure", "interruption", "resume") == []
 
-    step = job_info(namespace.address, "train").step
-    (namespace.folder / "stop").touch()
-    assert namespace.ending("train")[0] == "Complete"
-    endless.assert_as_in_one_process(namespace.folder / "shared/train", step)
-    assert "failed" not in namespace.job("train")["status"]
+    namespace.finish()
 
-    scale(namespace, 4)
+    namespace.scale(4)
     namespace.helm("later", "elf-job", pods=1, script="missing.py")
     namespace.ending("later")  # so the Job controller has had its chance to act on the last change
     assert sorted(namespace.exit_codes("train")) == [0, 143, 143, 143, 143]
 
 
-def test_each_pod_is_a_replica(namespace, monkeypatch):
+def test_each_pod_is_a_replica(namespace):
     namespace.start_controller(lease=60)
-    monkeypatch.setenv("ELF_TOKEN", namespace.kubelet.secret("elf-token")["token"])
-    values = {"script": endless.__file__, "args": ["stop", "/checkpoints"], "checkpointClaim": "shared"}
-    namespace.helm("train", "elf-job", pods=2, gpusPerPod=2, replicaSize=2, **values)
-    await_members(namespace, 4)
-    assert len({worker.replica for worker in job_info(namespace.address, "train").workers}) == 2
-    scale(namespace, 1)
-    await_members(namespace, 2)
-    assert causes(namespace, "failure", "interruption", "resume") == []
-    step = job_info(namespace.address, "train").step
-    (namespace.folder / "stop").touch()
-    assert namespace.ending("train")[0] == "Complete"
-    endless.assert_as_in_one_process(namespace.folder / "shared/train", step)
+    namespace.start_job(pods=2, gpusPerPod=2, replicaSize=2)
+    namespace.await_members(4)
+    assert len({worker.replica for worker in namespace.info().workers}) == 2
+    namespace.scale(1)
+    namespace.await_members(2)
+    assert namespace.causes("failure", "interruption", "resume") == []
+    namespace.finish()
 
 
-def test_over_tls_a_job_that_elf_has_stopped_fails_for_good(namespace, monkeypatch):
+def test_over_tls_a_job_that_elf_has_stopped_fails_at_once(namespace, monkeypatch):
     cert, key = self_signed(namespace.folder, f"IP:{namespace.kubelet.service_address}")
     files = [f"--from-file={source}" for source in (cert, key, f"ca.crt={cert}")]
     namespace.run("kubectl", "create", "secret", "generic", "tls", *files)
     namespace.run("kubectl", "create", "secret", "generic", "mine", "--from-literal=token=$(saved) with a line end\n")
     secrets = {"tlsSecret": "tls", "tokenSecret": "mine"}
     namespace.start_controller(lease=60, **secrets)
-    values = {"script": endless.__file__, "args": ["stop", "/checkpoints", "3"], "checkpointClaim": "shared"}
-    namespace.helm("train", "elf-job", pods=1, backoffLimit=1, controller=secrets, **values)
+    namespace.start_job(args=["stop", "/checkpoints", "3"], pods=1, controller=secrets)
 
     for said in ("restart 1", "restart 2", "the job failed"):
         namespace.wait(lambda said=said: any(said in c.log.read_text() for c in namespace.containers("train")), said)
-    assert namespace.ending("train") == ("Failed", "BackoffLimitExceeded")
-    assert namespace.exit_codes("train") == [1, 1]
-    first, second = (container.log.read_text() for container in namespace.containers("train"))
-    assert first.count("worker crashed; restart ") == 2
-    assert "JobFailed" in second and "worker crashed; restart " not in second
-    monkeypatch.setenv("ELF_TOKEN", "$(saved) with a line end")
+    assert namespace.ending("train") == ("Failed", "PodFailurePolicy")
+    assert namespace.exit_codes("train") == [3]
+    assert namespace.containers("train")[0].log.read_text().count("worker crashed; restart ") == 2
+    assert [" failed" in each.exec("elf", "status") for each in namespace.containers("elf")] == [True, True]
     monkeypatch.setenv("ELF_TLS_CA", str(cert))
-    assert causes(namespace, "stop") == ["crash_loop"]
+    assert namespace.causes("stop") == ["crash_loop"]
     assert namespace.get("secrets/elf-token") is None
-    assert len(list(namespace.folder.glob("*-tls/tls.key"))) == 1, "only the controller gets the key"
+    assert len(list(namespace.folder.glob("*-tls/tls.key"))) == 2, "only the controllers get the key"
 
 
 ONCE = """
@@ -222,7 +103,7 @@ def test_what_counts_against_a_job(namespace):
     evicted = running("evicted")
     # Its node goes before the worker can leave.
     evicted.process.send_signal(signal.SIGSTOP)
-    namespace.evict(evicted.pod["metadata"]["name"])
+    namespace.evict(evicted.name)
     evicted.kill()
 
     for name, code in {"removed": 75, "terminated": 143, "evicted": 137, "killed": 137}.items():
@@ -250,9 +131,10 @@ def test_a_users_text_reaches_the_script_as_written(namespace):
     assert args == texts
     assert env.items() <= environment.items()
     assert {name for name in environment if name.startswith("ELF_")} == {
-        f"ELF_{name}" for name in ("CONTROLLER", "INITIAL_WORKERS", "JOB", "NAME", "NAME_SOCKET", "TOKEN")
+        f"ELF_{name}"
+        for name in ("CONTROLLER", "INITIAL_WORKERS", "JOB", "JOB_FAILED_CODE", "NAME", "NAME_SOCKET", "TOKEN")
     }
-    assert (environment["ELF_JOB"], environment["ELF_NAME"]) == ("123", f"{container.pod['metadata']['name']}-1")
+    assert (environment["ELF_JOB"], environment["ELF_NAME"]) == ("123", f"{container.name}-1")
     assert container.pod["metadata"]["labels"]["team"] == "007"
     assert container.pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "2"}
 
@@ -270,9 +152,65 @@ def test_upgrades_keep_the_token_and_can_scale(namespace):
 
     values = {"script": "train.py", "podSpec": HELD}
     namespace.helm("train", "elf-job", pods=2, **values)
-    scale(namespace, 4)
+    namespace.scale(4)
     namespace.helm("train", "elf-job", "--force-conflicts", pods=3, **values)
     assert namespace.job("train")["spec"]["parallelism"] == 3
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a process as the image's user")
+def test_the_checkpoint_folder_is_the_workers_own_where_fs_group_does_nothing(namespace):
+    def start(release, owner, **values):
+        """On a claim that only its owner may write. Gives the job's folder, and the Pod's output."""
+        claim = namespace.folder / f"for-{release}"
+        claim.mkdir(mode=0o755)
+        os.chown(claim, owner, owner)
+        namespace.helm(release, "elf-job", script="missing.py", pods=1, checkpointClaim=claim.name, **values)
+        namespace.ending(release)
+        return claim / release, namespace.containers(release)[0].log.read_text()
+
+    folder, said = start("own", IMAGE_USER)
+    assert folder.stat().st_uid == IMAGE_USER and "there is no script" in said
+
+    folder, said = start("locked", 0, backoffLimit=0)
+    assert "elf: user 1000 cannot make or write the folder locked of the claim for-locked" in said
+    assert not folder.exists() and "there is no script" not in said
+
+    label = "pod-security.kubernetes.io/enforce=baseline"
+    namespace.run("kubectl", "label", "--overwrite", "namespace", namespace.name, label)
+    folder, said = start("given", 0, checkpointOwner="1000:7")
+    assert (folder.stat().st_uid, folder.stat().st_gid) == (1000, 7) and "there is no script" in said
+
+
+def test_a_queued_job_is_resized_preempted_and_admitted_again(namespace):
+    """Kueue itself does not run. This does to the Job what Kueue does."""
+
+    def suspend(value):
+        patch = json.dumps({"spec": {"suspend": value}})
+        namespace.run("kubectl", "patch", "job", "train", "--field-manager=kueue", "--patch", patch)
+
+    namespace.start_controller(lease=60)
+    values = {"kueue": {"queue": "team"}}
+    namespace.start_job(pods=1, **values)
+    metadata = namespace.job("train")["metadata"]
+    assert metadata["labels"]["kueue.x-k8s.io/queue-name"] == "team"
+    assert metadata["annotations"]["kueue.x-k8s.io/elastic-job"] == "true"
+    namespace.await_members(1)
+    namespace.start_job(pods=2, **values)
+    namespace.await_members(2)
+
+    step = namespace.info().step
+    suspend(True)
+    namespace.wait(lambda: namespace.exit_codes("train") == [143, 143], "all to leave")
+    namespace.start_job(pods=1, **values)
+    assert namespace.job("train")["spec"]["suspend"], "an upgrade must not jump the queue"
+    suspend(False)
+    namespace.await_members(1)
+    assert [event.step >= step for event in namespace.events("resume")] == [True]
+    assert namespace.causes("failure") == []
+    namespace.finish()
+
+    namespace.helm("rigid", "elf-job", script="train.py", podSpec=HELD, kueue={"queue": "team", "elastic": False})
+    assert "kueue.x-k8s.io/elastic-job" not in namespace.job("rigid")["metadata"]["annotations"]
 
 
 def test_rdma_adds_devices_and_needs_privileges_only_to_lock_memory(namespace):
@@ -317,11 +255,11 @@ def test_network_policies_admit_only_whom_they_should(namespace):
     namespace.helm("elf", "elf-controller", podSpec=HELD)
     for job, controller in {"a": "elf", "b": "elf", "c": "other"}.items():
         namespace.helm(job, "elf-job", script="train.py", pods=1, podSpec=HELD, controller={"name": controller})
-    namespace.wait(lambda: len(namespace.get("pods")["items"]) == 4, "the Pods")
+    namespace.wait(lambda: len(namespace.get("pods")["items"]) == 5, "the Pods")
     assert policy("a") == (["a"], [([], [["a"]])])
-    assert policy("elf") == (["elf"], [([29600], [["a", "b"]])])
+    assert policy("elf") == (["elf", "elf"], [([29600], [["a", "b"], ["elf", "elf"]])])
     namespace.helm("elf", "elf-controller", podSpec=HELD, networkPolicy={"httpFrom": [monitoring]})
-    assert policy("elf") == (["elf"], [([29600], [["a", "b"]]), ([29601], [monitoring])])
+    assert policy("elf") == (["elf", "elf"], [([29600], [["a", "b"], ["elf", "elf"]]), ([29601], [monitoring])])
 
 
 @pytest.mark.parametrize(
@@ -337,6 +275,9 @@ def test_network_policies_admit_only_whom_they_should(namespace):
         ("elf-job", "rdma=true", "rdma"),
         ("elf-job", "rdma.devices.ib=1", "rdma"),
         ("elf-job", "gracePeriod=25", "gracePeriod"),
+        ("elf-job", "checkpointOwner=me", "checkpointOwner"),
+        ("elf-job", "lostNodeSeconds=-1", "lostNodeSeconds"),
+        ("elf-job", "kueue.queue=My Queue", "queue"),
         ("elf-job", "args={--epochs,3}", "args"),
         ("elf-job", "env.ELF_TOKEN=x", "env.ELF_TOKEN"),
         ("elf-job", "podLabels.owner=Ada Lovelace", "podLabels"),

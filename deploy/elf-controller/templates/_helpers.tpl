@@ -7,18 +7,30 @@ app.kubernetes.io/instance: {{ quote .Release.Name }}
 {{ .Values.tokenSecret | default (print .Release.Name "-token") }}
 {{- end }}
 
-{{/* A kubelet's gRPC probe cannot speak TLS. The dashboard's page needs no token either. */}}
 {{- define "controller.probe" -}}
-{{- if .Values.tlsSecret -}}
-httpGet: {scheme: HTTPS, port: http, path: /}
-{{- else -}}
-grpc: {port: 29600}
-{{- end }}
+httpGet: {port: probe, path: /}
 timeoutSeconds: 5
 {{- end }}
 
+{{- define "controller.account" -}}
+{{ .Values.podSpec.serviceAccountName | default .Release.Name }}
+{{- end }}
+
 {{- define "controller.podSpec" -}}
-automountServiceAccountToken: false
+serviceAccountName: {{ include "controller.account" . | quote }}
+automountServiceAccountToken: true
+affinity:
+  podAntiAffinity:
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        podAffinityTerm:
+          topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels: {{- include "controller.labels" . | nindent 14 }}
+tolerations:
+  {{- range list "not-ready" "unreachable" }}
+  - {key: node.kubernetes.io/{{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
+  {{- end }}
 # A Service named elf would otherwise add ELF_PORT and more to elf's own variables.
 enableServiceLinks: false
 securityContext: {{ toJson .Values.podSecurityContext }}
@@ -29,7 +41,10 @@ containers:
     args:
       - --listen=0.0.0.0:29600
       - --http=0.0.0.0:29601
-      - --state=/state/elf.db
+      - --pod=$(POD_NAME)
+      - --pod-account=/var/run/secrets/kubernetes.io/serviceaccount
+      - --pod-probe=0.0.0.0:29602
+      - --state=/state/elf.db  # only to import the jobs of a release that had no standby
       - --lease={{ .Values.lease }}
       - --log-format={{ .Values.logFormat }}
       {{- if .Values.tlsSecret }}
@@ -40,14 +55,18 @@ containers:
       - name: ELF_TOKEN
         valueFrom:
           secretKeyRef: {name: {{ include "controller.tokenSecret" . | quote }}, key: token}
+      - name: POD_NAME
+        valueFrom:
+          fieldRef: {fieldPath: metadata.name}
+      # For `kubectl exec ... elf status`, whichever Pod leads.
+      - {name: ELF_CONTROLLER, value: "{{ .Release.Name }}:29600"}
       {{- if .Values.tlsSecret }}
-      # For `kubectl exec ... elf status`.
-      - {name: ELF_CONTROLLER, value: "localhost:29600"}
       - {name: ELF_TLS_CA, value: /etc/elf/ca.crt}
       {{- end }}
     ports:
       - {name: grpc, containerPort: 29600}
       - {name: http, containerPort: 29601}
+      - {name: probe, containerPort: 29602}
     # Workers cannot reach a restarted controller until this has passed, so it runs often.
     startupProbe:
       {{- include "controller.probe" . | nindent 6 }}

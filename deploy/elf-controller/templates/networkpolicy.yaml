@@ -13,6 +13,8 @@ spec:
       from:
         - podSelector:
             matchLabels: {elf-controller: {{ quote .Release.Name }}}
+        - podSelector:  # for commands that run in the standby
+            matchLabels: {{- include "controller.labels" . | nindent 14 }}
         {{- range .Values.networkPolicy.grpcFrom }}
         - {{ toJson . }}
         {{- end }}

@@ -2,14 +2,14 @@
 {{- range $field := list "containers" "volumes" "securityContext" }}
 {{- if hasKey $.Values.podSpec $field }}{{ fail (print "podSpec." $field " is the chart's to set") }}{{ end }}
 {{- end }}
-# Unlike a Deployment, this never starts a second controller while the first is still stopping.
+# One Pod leads, and the other stands by. The leader's Role can name them, since their names never change.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ quote .Release.Name }}
   labels: {{- include "controller.labels" . | nindent 4 }}
 spec:
-  replicas: 1
+  replicas: 2
   serviceName: {{ quote .Release.Name }}
   podManagementPolicy: Parallel  # or an upgrade could not replace a Pod that never got ready
   selector:

@@ -8,6 +8,52 @@ app.kubernetes.io/instance: {{ quote .Release.Name }}
 {{ replace "$" "$$" . | toJson }}
 {{- end }}
 
+{{/* Empty for a Job from the chart's first version. Its Pod template and failure policy cannot change, so an upgrade
+must leave them as they are. */}}
+{{- define "job.heals" -}}
+{{- $existing := lookup "batch/v1" "Job" .Release.Namespace .Release.Name }}
+{{- if or (not $existing) (dig "metadata" "annotations" "elf-template" "" $existing) }}true{{ end }}
+{{- end }}
+
+{{- define "job.securityContext" -}}
+{{- $security := deepCopy (.Values.securityContext | default dict) }}
+{{- if .Values.rdma.ipcLock }}
+{{- $added := append (dig "capabilities" "add" list $security) "IPC_LOCK" | uniq }}
+{{- $security = mergeOverwrite $security (dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "add" $added)) }}
+{{- end }}
+{{- toJson $security }}
+{{- end }}
+
+{{/* A kubelet makes a missing subPath as root, and most shared storage ignores fsGroup. So this makes it first. */}}
+{{- define "job.folderMaker" -}}
+name: checkpoint-folder
+image: {{ quote .Values.image }}
+command: [sh, -c]
+args:
+  - |
+    if [ -n "$3" ]; then mkdir -p "$1" && chown "$3" "$1" && exit; else mkdir -p "$1" && [ -w "$1" ] && exit; fi
+    echo "elf: user `id -u` cannot make or write the folder ${1##*/} of the claim $2." \
+      "Let the workers' user write there, run as one who may, or set checkpointOwner" >&2
+    exit 1
+  - sh
+  - /claim/{{ .Release.Name }}
+  - {{ quote .Values.checkpointClaim }}
+  - {{ .Values.checkpointOwner | default "" | quote }}
+resources: {{ toJson .Values.resources }}
+{{- if .Values.checkpointOwner }}
+securityContext:
+  runAsUser: 0
+  runAsNonRoot: false
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE]}
+{{- else }}
+securityContext: {{ include "job.securityContext" . }}
+{{- end }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: checkpoints, mountPath: /claim}
+{{- end }}
+
 {{- define "job.podSpec" -}}
 {{- $controller := .Values.controller -}}
 restartPolicy: Never
@@ -54,8 +100,11 @@ containers:
       {{- if $controller.tlsSecret }}
       - {name: ELF_TLS_CA, value: /etc/elf/ca.crt}
       {{- end }}
+      {{- if include "job.heals" . }}
+      - {name: ELF_JOB_FAILED_CODE, value: "3"}
+      {{- end }}
       {{- range $name, $value := .Values.env }}
-      {{- if has $name (list "ELF_CONTROLLER" "ELF_JOB" "ELF_NAME" "ELF_TOKEN" "ELF_TLS_CA") }}
+      {{- if has $name (list "ELF_CONTROLLER" "ELF_JOB" "ELF_JOB_FAILED_CODE" "ELF_NAME" "ELF_TOKEN" "ELF_TLS_CA") }}
       {{- fail (print "env." $name " is the chart's to set") }}
       {{- end }}
       - {name: {{ quote $name }}, value: {{ include "job.verbatim" $value }}}
@@ -69,12 +118,7 @@ containers:
     {{- $resources = mergeOverwrite $resources (dict "limits" .) }}
     {{- end }}
     resources: {{ toJson $resources }}
-    {{- $security := deepCopy (.Values.securityContext | default dict) }}
-    {{- if .Values.rdma.ipcLock }}
-    {{- $added := append (dig "capabilities" "add" list $security) "IPC_LOCK" | uniq }}
-    {{- $security = mergeOverwrite $security (dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "add" $added)) }}
-    {{- end }}
-    securityContext: {{ toJson $security }}
+    securityContext: {{ include "job.securityContext" . }}
     terminationMessagePolicy: FallbackToLogsOnError
     volumeMounts:
       - {name: shared-memory, mountPath: /dev/shm}
