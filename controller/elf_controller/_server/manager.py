@@ -42,6 +42,10 @@ class JobManager:
     def jobs(self) -> Mapping[str, JobRuntime]:
         return self._jobs
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped
+
     def get_or_create(self, name: str) -> JobRuntime:
         if name not in self._jobs:
             record = JobRecord(name, uuid.uuid4().hex)

@@ -75,7 +75,6 @@ class JobRuntime:
             self._on_input(self)
 
     def disconnect(self, connection: WorkerConnection) -> None:
-        connection.close()
         if self._is_current(connection):
             del self._connections[connection.worker], self._telemetry[connection.worker]
             self.job.on_disconnect(connection.worker, time.monotonic())

@@ -62,7 +62,9 @@ class ControllerService:
             await context.abort(Code.UNAVAILABLE, "another stream has the same identity")
         finally:
             receiving.cancel()
-            runtime.disconnect(connection)
+            connection.close()
+            if not self._manager.is_stopped:  # or the dashboard's last answer would call every worker silent
+                runtime.disconnect(connection)
 
     async def PutKey(self, request: pb.PutKeyRequest, context: Context) -> pb.PutKeyResponse:
         store = await self._store(request.rendezvous, context)

@@ -2,13 +2,18 @@
 
 import base64
 import zlib
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from elf_controller._core.record import JobRecord
+from elf_controller._server.kubernetes.state_import import import_state
 from elf_controller._server.kubernetes.stored_job import MAX_EVENTS, StoredJob, description_problem
+from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import ControllerError
+from elf_proto._limits import MAX_EVENTS_PER_JOB
 
 RECORD = JobRecord("train", "first").to_json()
 
@@ -35,6 +40,19 @@ def test_the_newest_events_and_each_part_of_the_history_are_kept():
     job = read(job.updated(RECORD, [pb.Event(id=3, kind="again")], {"b": "3"}).to_content())
     assert job.events == (pb.Event(id=3, kind="again"), *events[3:])
     assert job.history == {"a": "1", "b": "3"}
+
+
+def test_a_state_file_is_imported_with_all_its_events(tmp_path):
+    reason = "train-{:05x}-3 has sent nothing for 10 s, so it counts as lost"
+    events = [pb.Event(id=n + 1, time=1.8e9 + n / 7, reason=reason.format(n * 97)) for n in range(MAX_EVENTS_PER_JOB)]
+    with closing(Storage(tmp_path / "elf.db")) as storage:
+        storage.store(JobRecord.from_json(RECORD), events, {"a": "1"})
+    written = {}
+    import_state(tmp_path / "elf.db", SimpleNamespace(write=written.__setitem__))
+    job = read(written["train"])
+    assert job == StoredJob("train", RECORD, tuple(events), {"a": "1"})
+    later = pb.Event(id=len(events) + 1)
+    assert job.updated(RECORD, [later], {}).events == (*events[1:], later)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from elf_controller._server.kubernetes.mirror import Mirror, Superseded
-from elf_controller._server.kubernetes.stored_job import MAX_EVENTS, StoredJob, TooLarge
+from elf_controller._server.kubernetes.stored_job import StoredJob, TooLarge
 from elf_controller._server.storage import Storage
 from elf_proto._log import get_logger
 
@@ -15,7 +15,7 @@ def import_state(path: Path, mirror: Mirror) -> None:
         return
     with closing(Storage(path)) as storage:
         for record in storage.records():
-            events = tuple(storage.all_events(record.name))[-MAX_EVENTS:]
+            events = tuple(storage.all_events(record.name))
             job = StoredJob(record.name, record.to_json(), events, storage.history(record.name))
             try:
                 with suppress(Superseded):  # it is there already

@@ -36,10 +36,10 @@ class StoredJob:
     history: Mapping[str, str] = field(default_factory=dict)
 
     def updated(self, record: str, events: Sequence[pb.Event], history: Mapping[str, str]) -> "StoredJob":
-        """An event replaces the one that has its id."""
+        """An event replaces the one that has its id. A job that was imported with more events keeps that many."""
         by_id = {event.id: event for event in self.events}
         by_id |= {event.id: pb.Event.FromString(event.SerializeToString()) for event in events}
-        newest = tuple(by_id[number] for number in sorted(by_id)[-MAX_EVENTS:])
+        newest = tuple(by_id[number] for number in sorted(by_id)[-max(MAX_EVENTS, len(self.events)) :])
         return StoredJob(self.name, record, newest, {**self.history, **history})
 
     def to_content(self) -> Object:

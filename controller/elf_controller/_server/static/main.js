@@ -69,13 +69,6 @@ async function ask(token) {
   }
 }
 
-// A controller cuts its workers off as it shuts down, so its last answer calls them silent though they train on.
-// Only a gap that had begun by then shows that they were really lost. Without one, the answer before is the true one.
-function withoutShutdown(answer) {
-  const isCutOff = answer?.closing && answer.job && isActive(answer.job) && !endsInGap(answer);
-  return isCutOff && data?.job?.name === answer.job.name ? {...data, closing: true} : answer;
-}
-
 async function refresh() {
   clearTimeout(timer);
   const token = sessionStorage.getItem("token"), request = ++newest;
@@ -84,7 +77,7 @@ async function refresh() {
   timer = setTimeout(refresh, 1000);
   trouble = error;
   if (!error) {
-    data = withoutShutdown(answer);
+    data = answer;
     askForToken(needsToken, needsToken && Boolean(token));
     // From now on the address names the job, so that a newer one does not take its place.
     if (data?.job && !chosenJob()) history.replaceState(null, "", link(data.job.name));
