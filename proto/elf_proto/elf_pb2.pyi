@@ -457,6 +457,7 @@ class Telemetry(google.protobuf.message.Message):
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     STEP_AGE_SECONDS_FIELD_NUMBER: builtins.int
     PAUSES_FIELD_NUMBER: builtins.int
+    AFTER_STEP_SECONDS_FIELD_NUMBER: builtins.int
     samples: builtins.int
     """Samples in all of the job's committed steps."""
     loss: builtins.float
@@ -477,6 +478,8 @@ class Telemetry(google.protobuf.message.Message):
     wait_seconds: builtins.float
     step_age_seconds: builtins.float
     """Since it committed the step in its Status."""
+    after_step_seconds: builtins.float
+    """The part of `step_age_seconds` before it came for the next step, as in an evaluation. A checkpoint has that work."""
     @property
     def gpu(self) -> global___Gpu: ...
     @property
@@ -500,9 +503,10 @@ class Telemetry(google.protobuf.message.Message):
         wait_seconds: builtins.float | None = ...,
         step_age_seconds: builtins.float | None = ...,
         pauses: collections.abc.Iterable[global___Pause] | None = ...,
+        after_step_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_data_seconds", b"_data_seconds", "_loss", b"_loss", "_step_age_seconds", b"_step_age_seconds", "_wait_seconds", b"_wait_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "data_seconds", b"data_seconds", "gpu", b"gpu", "loss", b"loss", "step_age_seconds", b"step_age_seconds", "wait_seconds", b"wait_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_data_seconds", b"_data_seconds", "_loss", b"_loss", "_step_age_seconds", b"_step_age_seconds", "_wait_seconds", b"_wait_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "gpu", b"gpu", "loss", b"loss", "pause_generation", b"pause_generation", "pause_seconds", b"pause_seconds", "pauses", b"pauses", "phase_end", b"phase_end", "samples", b"samples", "samples_per_second", b"samples_per_second", "step_age_seconds", b"step_age_seconds", "step_seconds", b"step_seconds", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_data_seconds", b"_data_seconds", "_loss", b"_loss", "_step_age_seconds", b"_step_age_seconds", "_wait_seconds", b"_wait_seconds", "after_step_seconds", b"after_step_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "gpu", b"gpu", "loss", b"loss", "pause_generation", b"pause_generation", "pause_seconds", b"pause_seconds", "pauses", b"pauses", "phase_end", b"phase_end", "samples", b"samples", "samples_per_second", b"samples_per_second", "step_age_seconds", b"step_age_seconds", "step_seconds", b"step_seconds", "wait_seconds", b"wait_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds"]) -> typing.Literal["checkpoint_age_seconds"] | None: ...
     @typing.overload
@@ -565,10 +569,13 @@ class Stack(google.protobuf.message.Message):
     FRAMES_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
     thread: builtins.str
     """Empty for the one that trains."""
     job: builtins.str
     """In a ListStacksResponse: the job, and those of its workers that have this very stack."""
+    waiting: builtins.bool
+    """It waits for other members or the controller."""
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Outermost first."""
@@ -582,8 +589,9 @@ class Stack(google.protobuf.message.Message):
         frames: collections.abc.Iterable[builtins.str] | None = ...,
         job: builtins.str = ...,
         workers: collections.abc.Iterable[builtins.str] | None = ...,
+        waiting: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frames", b"frames", "job", b"job", "thread", b"thread", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frames", b"frames", "job", b"job", "thread", b"thread", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
 
 global___Stack = Stack
 
@@ -1101,7 +1109,7 @@ class JobInfo(google.protobuf.message.Message):
     """The rest of that time, with what a recovery or an outage that still goes on has taken so far."""
     steps_redone: builtins.int
     step_age_seconds: builtins.float
-    """Since the newest step that the controller has heard of."""
+    """Since the newest step that the controller has heard of, or else since the start."""
     stalled: builtins.bool
     """It is running, and its next step is far overdue."""
     loss_is_not_finite: builtins.bool
@@ -1340,8 +1348,8 @@ class ListStacksResponse(google.protobuf.message.Message):
     """How many more there were than fit in a message."""
     @property
     def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stack]:
-        """By job. Training threads come first, and the rarest first among those. One with no frames stands for the
-        workers that did not answer.
+        """By job. Training threads come first: those that do not wait, and the rarest first. One with no frames stands
+        for the workers that did not answer.
         """
 
     def __init__(

@@ -53,7 +53,9 @@ class History:
         self.checkpoint_time: float | None = None
         self.phase_end = 0
         self.points = [Point(*each) for each in json.loads(stored.get("points", "[]"))]
-        self.longest_pause = self.resumed_at = 0.0
+        self.longest_pause = 0.0
+        self.moved_at = 0.0  # the time of its newest step, start or resume
+        self._step, self._step_seconds = 0, 0.0
         self.ledger, self._charges = Ledger(), Charges()
         self._counts: Counter[tuple[str, str]] = Counter()
         self._pauses = [0] * len(PAUSE_BUCKETS)
@@ -67,8 +69,16 @@ class History:
             self._restore(json.loads(stored["figures"]), by_id)
         self._end_curves()
 
+    @property
+    def step_seconds(self) -> float:
+        """The ledger has none from workers of an earlier release."""
+        return self.ledger.step_seconds or self._step_seconds
+
     def add_telemetry(self, telemetry: pb.Telemetry, step: int, now: float) -> None:
         """Takes a report from a worker that has the job's state."""
+        if step > self._step:
+            self._step, self._step_seconds = step, telemetry.step_seconds
+            self.moved_at = now - telemetry.step_age_seconds
         if telemetry.samples > self._samples:
             self._samples, self._advanced = telemetry.samples, now
         if telemetry.samples == self._samples:  # not from one that is still in the phase before
@@ -90,16 +100,17 @@ class History:
         for pause in telemetry.pauses:
             self.ledger.hear_pause(pause, now)
         if telemetry.HasField("step_age_seconds"):
-            self.ledger.hear_step(step, now - telemetry.step_age_seconds)
+            self.ledger.hear_step(step, now - telemetry.step_age_seconds, telemetry.after_step_seconds)
 
     def add_event(self, event: pb.Event, generation: int) -> None:
         """`generation` is the one that the event leads to."""
         self.events.append(event)
         self._charges.add(event, generation)
         self._counts[event.kind, event.cause] += 1
+        if event.kind in ("start", "resume"):
+            self._step, self.moved_at = 0, event.time
         if event.kind == "resume":
             self._samples, self.samples_per_second, self.loss = 0, 0.0, None  # it may go back to a checkpoint
-            self.resumed_at = event.time
             self._end_curves()
         self.ledger.is_finished |= event.kind == "finish"
 

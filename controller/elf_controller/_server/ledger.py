@@ -19,6 +19,11 @@ class Mark(NamedTuple):
 
     step: int
     useful_seconds: float
+    after_seconds: float = 0.0  # of the user's code between that and the next step
+
+    @property
+    def until_next(self) -> float:
+        return self.useful_seconds + self.after_seconds
 
 
 class Cost(NamedTuple):
@@ -42,7 +47,7 @@ class Ledger:
     steps_redone: int = 0
     generation: int = 0  # of the newest pause
     is_finished: bool = False
-    marks: list[Mark] = field(default_factory=list)  # denser towards the newest
+    marks: list[Mark] = field(default_factory=list)  # all of the newest, and of the older ones the most telling
     unsettled: list[Cost] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -83,12 +88,15 @@ class Ledger:
         elif pause.from_generation and pause.generation == self.generation and self.unsettled:
             self._revise(_measured(pause, self.unsettled[-1].heard_at))
 
-    def hear_step(self, step: int, committed_at: float) -> None:
-        if self.began is None or step <= self.marks[-1].step or not math.isfinite(committed_at):
+    def hear_step(self, step: int, committed_at: float, after_seconds: float) -> None:
+        if self.began is None or step < self.marks[-1].step or not math.isfinite(committed_at + after_seconds):
             return
-        self.marks.append(Mark(step, committed_at - self._origin))
+        if step > self.marks[-1].step:
+            self.marks.append(Mark(step, committed_at - self._origin))
+        if after_seconds > self.marks[-1].after_seconds:
+            self.marks[-1] = self.marks[-1]._replace(after_seconds=after_seconds)
         if len(self.marks) > _MAX_MARKS:
-            del self.marks[1 : _MAX_MARKS // 2 : 2]
+            self._thin()
 
     def settle(self, now: float) -> list[Cost]:
         """The costs that are final by `now`. Each is returned once."""
@@ -115,14 +123,26 @@ class Ledger:
         return Cost(pause.generation, pause.step, seconds, max(0, newest.step - pause.step), now)
 
     def _useful_at(self, step: int) -> float:
-        place = bisect.bisect_left(self.marks, step, key=lambda mark: mark.step)
+        """As that step began."""
+        place = bisect.bisect_right(self.marks, step, key=lambda mark: mark.step)
         if place == len(self.marks):
-            return self.marks[-1].useful_seconds + (step - self.marks[-1].step) * self.step_seconds
-        if place == 0:
-            return self.marks[0].useful_seconds
-        before, after = self.marks[place - 1 : place + 1]
-        share = (step - before.step) / (after.step - before.step)
-        return before.useful_seconds + share * (after.useful_seconds - before.useful_seconds)
+            return self.marks[-1].until_next + (step - self.marks[-1].step) * self.step_seconds
+        return _between(self.marks[place - 1], self.marks[place], step) if place else self.marks[0].useful_seconds
+
+    def _thin(self) -> None:
+        """Drops the marks that would least change the cost of going back to them, as a share of that cost."""
+        marks = self.marks
+
+        def error(place: int) -> float:
+            before, mark, after = marks[place - 1 : place + 2]
+            missed = abs(_between(before, after, mark.step) - mark.until_next) + mark.after_seconds
+            return missed / max(1.0, marks[-1].useful_seconds - mark.until_next)
+
+        dropped: set[int] = set()
+        for place in sorted(range(1, len(marks) - _USUAL_OF - 1), key=error)[: _MAX_MARKS // 4]:
+            if dropped.isdisjoint((place - 1, place + 1)):
+                dropped.add(place)
+        self.marks = [mark for place, mark in enumerate(marks) if place not in dropped]
 
     def _add(self, cost: Cost) -> None:
         self.unsettled.append(cost)
@@ -140,7 +160,12 @@ class Ledger:
         self._add(other)
 
     def _take_from_marks(self, after_step: int, seconds: float) -> None:
-        self.marks = [Mark(step, useful - seconds * (step > after_step)) for step, useful in self.marks]
+        self.marks = [Mark(step, useful - seconds * (step > after_step), after) for step, useful, after in self.marks]
+
+
+def _between(before: Mark, after: Mark, step: int) -> float:
+    share = (step - before.step) / (after.step - before.step)
+    return before.until_next + share * (after.useful_seconds - before.until_next)
 
 
 def _measured(pause: pb.Pause, heard_at: float) -> Cost:

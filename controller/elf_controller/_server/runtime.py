@@ -101,7 +101,11 @@ class JobRuntime:
             self.history.add_event(event, record.last_number + 1 if record.fence else record.current.number)
         self._sample(now)
         is_running = record.stage is Stage.RUNNING
-        charged = self.history.settle(now if is_running else math.inf)
+        # A leave becomes an event only when the leaver is done, which may be long after its pause.
+        awaits_leaver = (
+            is_running and self.history.ledger.unsettled and len(record.members) > len(record.current.members)
+        )
+        charged = [] if awaits_leaver else self.history.settle(now if is_running else math.inf)
         events = effects.events + charged
         has_moved = store_position and record.ballots != self._stored_ballots
         if effects.store or events or has_moved:

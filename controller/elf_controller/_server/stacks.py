@@ -28,12 +28,15 @@ async def _stacks_of(connection: WorkerConnection | None) -> Sequence[pb.Stack]:
 
 
 def _fold(answers: Iterable[tuple[Asked, Sequence[pb.Stack]]]) -> pb.ListStacksResponse:
-    names: defaultdict[tuple[str, str, tuple[str, ...]], list[str]] = defaultdict(list)
+    names: defaultdict[tuple[str, str, bool, tuple[str, ...]], list[str]] = defaultdict(list)
     for worker, stacks in answers:
         for stack in stacks:
-            names[worker.job, stack.thread, tuple(stack.frames)].append(worker.name)
-    folded = [pb.Stack(job=key[0], thread=key[1], frames=key[2], workers=workers) for key, workers in names.items()]
-    folded.sort(key=lambda stack: (bool(stack.thread), len(stack.workers)))
+            names[worker.job, stack.thread, stack.waiting, tuple(stack.frames)].append(worker.name)
+    folded = [
+        pb.Stack(job=job, thread=thread, waiting=waiting, frames=frames, workers=workers)
+        for (job, thread, waiting, frames), workers in names.items()
+    ]
+    folded.sort(key=lambda stack: (bool(stack.thread), stack.waiting, len(stack.workers)))
     room = MAX_MESSAGE_BYTES // 2
     kept = [stack for stack in folded if (room := room - stack.ByteSize()) > 0]
     return pb.ListStacksResponse(stacks=sorted(kept, key=lambda stack: stack.job), left_out=len(folded) - len(kept))

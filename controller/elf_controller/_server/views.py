@@ -58,6 +58,8 @@ def describe(runtime: JobRuntime) -> pb.JobInfo:
         loss_is_not_finite=not math.isfinite(history.loss or 0),
         checkpoint_age_seconds=history.checkpoint_time and max(time.time() - history.checkpoint_time, 0),
     )
+    if running and history.moved_at:  # the ledger knows better, once the first step is done
+        info.step_age_seconds = max(0.0, time.time() - history.moved_at)
     _add_balance(info, history.ledger, is_resuming=running and history.ledger.generation < record.verdict.number)
     return info
 
@@ -81,11 +83,11 @@ def job_state(record: JobRecord) -> str:
 
 
 def is_stalled(runtime: JobRuntime) -> bool:
-    history, committed_at = runtime.history, runtime.history.ledger.committed_at
-    if committed_at is None or job_state(runtime.job.record) != "running":
+    history = runtime.history
+    if not history.moved_at or job_state(runtime.job.record) != "running":
         return False
-    overdue = max(_LEAST_STALL_SECONDS, _STALL_STEPS * history.ledger.step_seconds)
-    return time.time() - max(committed_at, history.resumed_at) > overdue
+    overdue = max(_LEAST_STALL_SECONDS, _STALL_STEPS * history.step_seconds)
+    return time.time() - history.moved_at > overdue
 
 
 def _reason(job: Job) -> str:

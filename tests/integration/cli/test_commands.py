@@ -167,6 +167,14 @@ def test_a_job_that_waits_or_stalls_says_so(controller):
             assert (job["loss"], job["loss_is_not_finite"]) == (None, True)
 
 
+def test_a_job_that_hangs_in_its_first_step_is_stalled(controller, monkeypatch):
+    monkeypatch.setattr("elf_controller._server.views._LEAST_STALL_SECONDS", 0.2)
+    with FakeWorker(controller.address, "a") as worker:
+        worker.wait_for_rank()
+        until(lambda: job_info(controller.address).stalled)
+        assert job_info(controller.address).step_age_seconds > 0.2
+
+
 def test_the_controller_stops_for_a_signal_that_lands_on_another_thread():
     with Background("controller", "--listen", ANY) as server:
         server.address()

@@ -62,6 +62,17 @@ def test_stacks_show_the_member_that_hangs(any_cluster, monkeypatch, capsys):
     assert stacks("w9") == (1, "", "elf: no running worker is named 'w9'\n")
 
 
+def test_those_that_wait_come_last_even_if_they_are_fewer(cluster):
+    _, *hanging = cluster.start(train, [{}, {("inside", 3): pause}, {("inside", 3): pause}])
+    for each in hanging:
+        each.reached("inside", 3)
+
+    def folded():
+        return [sorted(each.workers) for each in cluster.call("ListStacks", pb.ListStacksRequest()).stacks]
+
+    wait_until(lambda: folded() == [["w1", "w2"], ["w0"]])
+
+
 def test_a_frozen_member_is_named_for_not_answering(make_cluster):
     cluster = make_cluster(lease=SECONDS)
     frozen, other = cluster.start(train, [{("inside", 3): freeze}, {}])

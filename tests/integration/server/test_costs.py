@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.utils.data import Dataset
 
 import elf
-from support.harness import await_go, freeze, kill, leave, pause, wait_until
+from elf_controller._server.ledger import SETTLE_SECONDS
+from support.harness import await_go, freeze, kill, leave, pause, protocol_state, wait_until
 from support.regression import build, dataset
 
 STEP = 0.3
@@ -96,6 +97,62 @@ def test_a_scripted_run_of_faults(standing, tmp_path):
     job, wall = cluster.job(), last.told("commit")[-1][0] - commits[0][0] + STEP
     assert (job.lost_seconds, job.steps_redone) == (pytest.approx(sum(event.lost_seconds for event in events)), 7)
     assert job.lost_seconds / (1 - job.goodput) == pytest.approx(wall, abs=STEP)
+
+
+def work_beside_steps(actor, kind):
+    model, optimizer, _ = build(actor.device)
+
+    def work(*_):
+        actor.at("own code", step.index, trainer)
+        time.sleep(OWN_CODE)
+        return {}
+
+    with elf.Trainer(model, optimizer) as trainer:
+        for step in trainer.steps(dataset(), batch_size=12, max_steps=12):
+            if step.index == 6 and kind == "before the inner loop":
+                work()
+            elif step.index == 6 and kind == "on_leader":
+                trainer.on_leader(work)
+            elif step.index == 6:
+                trainer.evaluate(range(2), work, micro_batch_size=1)
+            for x, y in step:
+                step.backward(F.mse_loss(model(x), y))
+            optimizer.step()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["before the inner loop", "on_leader", "evaluate"])
+def test_work_that_is_not_done_again_is_no_cost_of_a_failure(cluster, kind):
+    first, second = cluster.start(work_beside_steps, [{("own code", 6): pause}, {}], kind)
+    first.reached("own code", 6)
+    second.signal(9)
+    wait_until(cluster.failures)
+    first.resume()
+    first.result()
+    [failure] = costs(cluster)
+    assert failure.kind == "failure" and failure.lost_seconds < OWN_CODE / 2
+
+
+def linger_before_leaving(actor):
+    model, optimizer, _ = build(actor.device)
+    with elf.Trainer(model, optimizer) as trainer:
+        for step in trainer.steps(dataset(), batch_size=12, max_steps=100_000):
+            for x, y in step:
+                step.backward(F.mse_loss(model(x), y))
+            optimizer.step()
+            actor.at("after", step.index, trainer)
+            if (state := protocol_state(trainer)).leaving and state._agreed_go:
+                pause(actor, trainer)
+
+
+def test_a_leave_gets_its_cost_however_late_the_leaver_goes(cluster):
+    _, leaver = cluster.start(linger_before_leaving, [{}, {("after", 3): leave}])
+    wait_until(lambda: cluster.job().lost_seconds)
+    heard = time.monotonic()
+    wait_until(lambda: cluster.job().step and time.monotonic() > heard + 2 * SETTLE_SECONDS)
+    assert not cluster.events("leave")
+    leaver.resume()
+    assert [event.kind for event in wait_until(lambda: costs(cluster))] == ["leave"]
 
 
 class SlowData(Dataset):

@@ -7,14 +7,17 @@ from elf._client.telemetry import Telemetry
 
 
 class Member:
-    def __init__(self):
+    def __init__(self, steps=(30, 1, 1, 1, 60)):  # with a compiler's, and one that waits for a peer's own code
         self.pauses, self.now = Pauses(), 0
-        for seconds in (30, 1, 1, 1, 60):  # a compiler's step, and one that waits for a peer's own code
+        for seconds in steps:
             self.round(1, 4, seconds)
 
-    def round(self, generation, size, seconds, waits=0, outcome="step"):
+    def round(self, generation, size, seconds, waits=0, outcome="step", kept=0):
         self.pauses.on_begin(generation, size, 0, self.now, self.now + waits)
+        self.pauses.on_kept_work(kept)
         self.now += waits + seconds
+        if outcome == "transfer":
+            self.pauses.on_transfer()
         if outcome in ("step", "evaluation"):
             self.pauses.on_work(self.now, is_step=outcome == "step")
 
@@ -37,11 +40,26 @@ def test_a_failure_costs_the_dropped_attempt_but_not_the_larger_share():
     assert member.lost() == 0.75 + 3
 
 
-def test_an_evaluation_that_is_done_again_counts_once():
+def test_an_evaluation_loses_only_its_wait():
     member = Member()
-    member.round(1, 4, 40, outcome="dropped")
-    member.round(2, 3, 90, waits=1, outcome="evaluation")
-    assert member.lost() == 41
+    member.round(1, 4, 40, outcome="dropped", kept=30)
+    member.round(2, 3, 20, outcome="dropped", kept=18)
+    member.round(3, 2, 90, waits=1, outcome="evaluation", kept=90)
+    assert member.lost() == 10 + 2 + 1
+
+
+def test_a_slow_start_counts_behind_the_leaders_work_and_without_the_code_before_the_inner_loop():
+    member = Member()
+    member.round(2, 5, 2, outcome="transfer")
+    member.round(2, 5, 20, outcome="evaluation", kept=1)
+    member.round(2, 5, 38, kept=30)
+    assert member.lost() == 2 + 7
+
+
+def test_a_member_that_has_just_joined_does_not_talk_the_next_cost_down():
+    member = Member(steps=[30])
+    member.round(2, 5, 8)
+    assert member.lost() == 8
 
 
 def test_an_epochs_short_last_batch_barely_moves_the_rate(monkeypatch):

@@ -23,8 +23,8 @@ class Job:
         self.history.add_event(self.events[-1], generation)
         return self.events[-1]
 
-    def report(self, now, step, *pauses):
-        telemetry = pb.Telemetry(pauses=pauses, step_age_seconds=0, samples_per_second=8)
+    def report(self, now, step, *pauses, after=0):
+        telemetry = pb.Telemetry(pauses=pauses, step_age_seconds=after, after_step_seconds=after, samples_per_second=8)
         self.history.add_telemetry(telemetry, step, now)
 
     def restart(self):
@@ -79,6 +79,20 @@ def test_an_outage_costs_all_since_the_job_was_last_at_that_step(restarts):
     assert job.balance() == (6703, 10_020 - 6800, 100)
     assert (resume.step, resume.lost_seconds, resume.steps_redone) == (4900, pytest.approx(3220), 100)
     assert len(job.history.to_json(with_points=False)["figures"]) < 10_000
+
+
+@pytest.mark.parametrize("checkpoint", [500, 1000, 1500, 4000, 4001, 4990])
+def test_a_resume_costs_what_came_after_its_checkpoint_however_uneven_the_job_was(checkpoint):
+    job, now, began = Job(), 101, {}
+    for step in range(2, 5001):
+        job.report(now := now + (3 if step < 1200 else 1), step)
+        if step % 500 == 0:  # an evaluation, which the checkpoint of that step comes after
+            job.report(now := now + 200, step, after=200)
+        began[step] = now
+    resume = job.event("resume", 2, cause="resume")
+    job.report(20_001, checkpoint + 1, anew(checkpoint))
+    job.balance()
+    assert resume.lost_seconds == pytest.approx(20_000 - began[checkpoint], abs=1)
 
 
 def test_a_checkpoint_may_be_newer_than_the_last_report():

@@ -255,6 +255,8 @@ class Membership:
             self._telemetry.record_commit(round_.group.generation)
         if is_step or not round_.has_joiners:
             self._telemetry.pauses.on_work(time.monotonic(), is_step=is_step)
+        else:
+            self._telemetry.pauses.on_transfer()
 
     def _has_given_up(self) -> bool:
         """A leaver with no rank waits a little to be released: one may be on its way, and the others count on that."""

@@ -20,6 +20,7 @@ class _Round(NamedTuple):
     step: int
     asked: float  # when the training thread came for it
     began: float
+    kept_seconds: float = 0.0  # of work that is not done again if the round is dropped
 
 
 class Pauses:
@@ -30,13 +31,23 @@ class Pauses:
         self._worked: _Round | None = None
         self._paused_since: float | None = None
         self._steps_redone = 0
+        self._has_cold_joiners = False
         self._recent_steps: deque[tuple[float, int]] = deque(maxlen=_USUAL_OF)  # seconds, and how many shared it
         self._ended: list[tuple[float, pb.Pause]] = []
 
     def on_begin(self, generation: int, size: int, step: int, asked: float, now: float) -> None:
         if self._paused_since is None and self._worked and generation != self._worked.generation:
             self._paused_since = self._open.asked if self._open else asked
+        if self._paused_since is not None and self._open:
+            self._paused_since += self._open.kept_seconds
         self._open = _Round(generation, size, step, asked, now)
+
+    def on_kept_work(self, seconds: float) -> None:
+        if self._open:
+            self._open = self._open._replace(kept_seconds=self._open.kept_seconds + seconds)
+
+    def on_transfer(self) -> None:
+        self._has_cold_joiners = True
 
     def on_dropped_step(self) -> None:
         self._steps_redone += 1
@@ -46,7 +57,11 @@ class Pauses:
         round_, before = self._open, self._worked
         if round_ is None:
             return
-        self._open, self._worked, seconds = None, round_, now - round_.began
+        if self._has_cold_joiners and not is_step:  # the pause lasts through their first step
+            self._open = round_._replace(kept_seconds=now - round_.began)
+            return
+        self._open, self._worked, self._has_cold_joiners = None, round_, False
+        seconds = now - round_.began - round_.kept_seconds
         if before is None or before.generation != round_.generation:
             self._end_pause(before, round_, seconds, is_step=is_step)
         elif is_step:
@@ -60,14 +75,14 @@ class Pauses:
         return pauses
 
     def _usual_seconds(self, size: int) -> float:
-        """Fewer members may each have more to do."""
-        return statistics.median_low(seconds * max(1, then / size) for seconds, then in self._recent_steps)
+        """Fewer members may each have more to do. With no step to go by it is 0, so that another's figure counts."""
+        return statistics.median_low([seconds * max(1, then / size) for seconds, then in self._recent_steps] or [0])
 
     def _end_pause(self, before: _Round | None, round_: _Round, seconds: float, *, is_step: bool) -> None:
         pause = pb.Pause(generation=round_.generation, step=round_.step, round_seconds=seconds)
         if before and self._paused_since is not None:
             # A first step may wait for a joiner's compiler or loader.
-            slow_start = max(0, seconds - self._usual_seconds(round_.size)) if is_step and self._recent_steps else 0
+            slow_start = max(0, seconds - self._usual_seconds(round_.size)) if is_step else 0
             pause.from_generation, pause.steps_redone = before.generation, self._steps_redone
             pause.lost_seconds = round_.began - self._paused_since + slow_start
         recent = [each for each in self._ended if each[0] > round_.began - _KEPT_SECONDS]

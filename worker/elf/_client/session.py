@@ -226,6 +226,8 @@ class Session:
 
     def begin(self, *, training: bool) -> Round | None:
         asked = time.monotonic()
+        if training:
+            self._telemetry.record_next_step(asked)
         self._hang.disarm()
         if training and self._abort_hangs:  # here, where the state is whole and can be saved
             raise ElfError(_ABORT_HANGS)

@@ -17,7 +17,7 @@ def report_stacks(training_thread: int, *, waiting: bool) -> list[pb.Stack]:
     """The training thread's, and then those of other threads that run more than plumbing."""
     innermost, stacks, room = sys._current_frames(), [], MAX_STACK_BYTES
     frames = _outermost_first(innermost.pop(training_thread, None))
-    stacks.append(pb.Stack(frames=_up_to_the_wait(frames) if waiting else _lines(frames)))
+    stacks.append(pb.Stack(frames=_up_to_the_wait(frames) if waiting else _lines(frames), waiting=waiting))
     for thread in threading.enumerate():
         frames = _outermost_first(innermost.get(thread.ident or 0))
         if not all(_is_plumbing(frame) for frame, _ in frames):

@@ -1,5 +1,6 @@
 """What a worker measures about its own training, for the progress bar and the controller's status."""
 
+import math
 import time
 
 from elf._client.pauses import Pauses
@@ -22,6 +23,7 @@ class Telemetry:
         self._gpu: pb.Gpu | None = None
         self._pause = (0.0, 0)
         self._last_commit: tuple[float, int] | None = None
+        self._next_step_asked = math.inf
 
     @property
     def samples_per_second(self) -> float:
@@ -35,7 +37,10 @@ class Telemetry:
                 self._step_seconds = _smooth(self._step_seconds, now - then)
             else:
                 self._pause = (now - then, generation)
-        self._last_commit = (now, generation)
+        self._last_commit, self._next_step_asked = (now, generation), math.inf
+
+    def record_next_step(self, asked: float) -> None:
+        self._next_step_asked = min(self._next_step_asked, asked)
 
     def record_step(self, *, samples_so_far: int, batch_size: int, compute_seconds: float) -> None:
         self._samples, self._batch_size = samples_so_far, _smooth(self._batch_size, batch_size)
@@ -75,6 +80,7 @@ class Telemetry:
             data_seconds=self._data_seconds,
             wait_seconds=self._wait_seconds,
             step_age_seconds=now - last_commit[0] if last_commit else None,
+            after_step_seconds=min(now, self._next_step_asked) - last_commit[0] if last_commit else 0,
             pauses=self.pauses.report(now),
             pause_seconds=pause_seconds,
             pause_generation=pause_generation,

@@ -79,6 +79,7 @@ class Member:
         self._built = 0
         self._build_failure: pb.Failure | None = None
         self._busy = False
+        self._was_in_debugger = False  # in this round, so the others' deadline has run meanwhile
         self._attempt = 0  # the generation in which it last began a round
         self._unreachable: list[int] = []  # by this generation's survey
         self._alerts: list[pb.Alert] = []  # not yet acknowledged
@@ -197,6 +198,7 @@ class Member:
         self.assignment, self.settled = assignment, False
         self.failure, self.go, self._agreed_go, self._busy = None, None, None, False
         self._first_shard, self._unreachable = self.position.shard, []
+        self._was_in_debugger = self.in_debugger
 
     # From the groups
 
@@ -213,7 +215,7 @@ class Member:
 
     def on_failure(self, generation: int, failure: pb.Failure, *, busy: bool = False) -> None:
         if self.runs(generation):
-            self.phase, self._busy = pb.Status.HELD, busy and not self.in_debugger
+            self.phase, self._busy = pb.Status.HELD, busy and not self._was_in_debugger
             self.failure = _with(failure, pb.Failure(unreachable=self._unreachable))
 
     # From the training thread
@@ -242,7 +244,7 @@ class Member:
         return True
 
     def begin_round(self) -> None:
-        self._attempt = self.assignment.generation
+        self._attempt, self._was_in_debugger = self.assignment.generation, self.in_debugger
 
     def catch_up(self, ballots: int, position: Position) -> None:
         """A joiner learns from rank 0 where its generation begins."""
@@ -281,7 +283,9 @@ class Member:
 
     def on_debugger(self, is_stopped: bool) -> None:
         """Time at a debugger's prompt is not held against it."""
-        self.in_debugger, self._busy = is_stopped, self._busy and not is_stopped
+        self.in_debugger = is_stopped
+        if is_stopped:
+            self._was_in_debugger, self._busy = True, False
 
     def end(self) -> None:
         """The training loop is over."""

@@ -13,6 +13,7 @@ while step := engine.begin_step():
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Final
 
 from structlog.typing import FilteringBoundLogger
@@ -35,6 +36,7 @@ from elf._train.ending import Ending
 from elf._train.progress import ProgressReporter
 from elf._train.record import Stage, StepRecord
 from elf._train.rounds import Rounds
+from elf._train.step_times import KeptWork
 from elf_proto._errors import CollectiveError, Evicted, UsageError
 
 NO_PART: Final = object()  # None is a part, if that is what the user's collate_fn returns
@@ -77,6 +79,7 @@ class StepEngine:
         self.advice = Advice(
             state.training, participant, log, micro_batches=context.micro_batches, portable=state.portable
         )
+        self._kept_work = KeptWork(progress.report_kept_work)
         self._model_scans = state.training.structure.scans
         self._steps_done = 0
         self._checkpoint_due: int | None = None
@@ -127,6 +130,7 @@ class StepEngine:
         self._step, self._position_before = StepRecord(self._source.batch()), self._source.step
         self.seed("before", self._step.batch.step)
         self._times_restored, self._members_lost = self._state.times_restored, 0
+        self._kept_work.begin()
         return self._step
 
     def end_step(self) -> None:
@@ -181,6 +185,7 @@ class StepEngine:
     def next_part(self) -> Any:
         """This member's next part of the batch, or `NO_PART` when it is time to `commit`."""
         assert self._step
+        self._kept_work.end()
         if self._round_is_spent:
             self._round_is_spent = False
             if not self._rounds.renew(is_inside=True):
@@ -311,7 +316,12 @@ class StepEngine:
     def run_together(self, work: Callable[[Group], None]) -> bool:
         """Repeats `work` until it is committed. False if this worker is no longer a member of a running job."""
         self._round_is_spent = self.stage is Stage.NEW
-        return not self.ended and self._rounds.repeat(work, before_inner_loop=self._round_is_spent)
+        self._kept_work.end()
+        timed = partial(self._kept_work.run, work)
+        is_done = not self.ended and self._rounds.repeat(timed, before_inner_loop=self._round_is_spent)
+        if self._round_is_spent:
+            self._kept_work.begin()
+        return is_done
 
     def note_progress_alone(self) -> None:
         """In work for which `run_together` was false."""

@@ -59,6 +59,9 @@ class ProgressReporter:
     def report_dropped_step(self) -> None:
         self._telemetry.pauses.on_dropped_step()
 
+    def report_kept_work(self, seconds: float) -> None:
+        self._telemetry.pauses.on_kept_work(seconds)
+
     def _draw(self, steps: int, text: str) -> None:
         if self._bar is None:
             columns = (BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn())

@@ -1,4 +1,4 @@
-"""Splits a member's step into time on data, and time waiting for the others. The rest is its own work."""
+"""Times the parts of a member's step."""
 
 import time
 from collections.abc import Callable
@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class StepTimes:
+    """Time on data, and time waiting for the others. The rest is its own work."""
+
     def __init__(self) -> None:
         self._data_seconds = self._waited_before = 0.0
         self._group: Group | None = None
@@ -27,3 +29,27 @@ class StepTimes:
         times = (self._data_seconds, group.waited_seconds - self._waited_before) if group is self._group else None
         self._group, self._data_seconds, self._waited_before = group, 0.0, group.waited_seconds
         return times
+
+
+class KeptWork:
+    """What a retry does not repeat: the user's code before the inner loop, evaluations and the leader's work."""
+
+    def __init__(self, report: Callable[[float], None]) -> None:
+        self._report = report
+        self._since: float | None = None
+
+    def begin(self) -> None:
+        self._since = time.monotonic()
+
+    def end(self, waited: float = 0) -> None:
+        if self._since is not None:
+            self._report(time.monotonic() - self._since - waited)
+            self._since = None
+
+    def run(self, work: Callable[[Group], None], group: Group) -> None:
+        waited = group.waited_seconds
+        self.begin()
+        try:
+            work(group)
+        finally:
+            self.end(group.waited_seconds - waited)

@@ -19,7 +19,7 @@ def stacks(
 ) -> None:
     """Show the workers' Python stacks.
 
-    Equal ones are folded together, and the rarest comes first: in a job that hangs, that is usually the cause.
+    Equal ones are folded together, and the rarest that waits for no one comes first: in a hang, that is the cause.
     """
     with closing(AdminClient(controller)) as client:
         display.show_stacks(client.stacks(job, worker), json)
