@@ -85,8 +85,8 @@ def test_a_frozen_member_is_named_for_not_answering(make_cluster):
 class Terminal:
     """`elf run -n 1`, with a person in front of it."""
 
-    def __init__(self, folder, *options):
-        (folder / "train.py").write_text(SCRIPT)
+    def __init__(self, folder, *options, script=SCRIPT):
+        (folder / "train.py").write_text(script)
         self.keyboard, device = pty.openpty()
         command = [*ELF, "run", "-n", "1", *options, folder / "train.py"]
         self.process = subprocess.Popen(command, stdin=device, stdout=device, stderr=device, start_new_session=True)
@@ -144,3 +144,17 @@ def test_a_lone_worker_at_a_breakpoint(tmp_path, last_word, exit_code):
         terminal.answer(2, last_word)
         assert terminal.exit_code() == exit_code
         assert terminal.screen.count("worker started") == 1 and "stuck" not in terminal.screen
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_ctrl_c_leaves_with_a_checkpoint_at_a_breakpoint_or_after_one(tmp_path, goes_on):
+    script = SCRIPT.replace("step_timeout=1", f"leave_timeout=1, checkpoint_dir={str(tmp_path / 'saved')!r}")
+    script = script.replace("**SCHEDULE", "batch_size=12, max_steps=10**9") + "        step.index == 5 and print('on')"
+    with Terminal(tmp_path, "--listen", "127.0.0.1:0", script=script) as terminal:
+        terminal.answer(1, "continue" if goes_on else "p 'on'")
+        until(lambda: re.search(r"\bon'?\s*$", terminal.screen.partition("(Pdb)")[2], re.M))
+        terminal.process.send_signal(signal.SIGINT)
+        assert terminal.exit_code() == 130
+        assert "killing" not in terminal.screen
+    assert list((tmp_path / "saved").glob("step-*.pt"))

@@ -18,7 +18,7 @@ def test_a_stop_in_a_debugger_excuses_the_rest_of_that_round_and_no_more():
     member = Member()
 
     def is_blamed(generation, *, debugs):
-        member.on_orders(pb.Orders(verdict=pb.Verdict(seat=pb.RankAssignment(generation=generation))))
+        member.on_orders(pb.Orders(verdict=pb.Verdict(seat=pb.Seat(generation=generation))))
         member.on_debugger(debugs)
         member.on_debugger(False)
         member.on_orders(pb.Orders(fence="another has timed out"), busy=True)

@@ -9,8 +9,10 @@ from types import FrameType
 from typing import Any
 
 from elf._base import forks
+from elf._base.frames import is_at_prompt
 
 EXIT_TERMINATED = 143
+EXIT_INTERRUPTED = 130
 EXIT_REMOVED = 75
 
 _THROW_SECONDS = 10.0
@@ -33,6 +35,11 @@ class LeaveHandler:
         if threading.current_thread() is threading.main_thread():
             forks.in_child(self._hand_back)
             self._previous = {each: signal.signal(each, self._handle) for each in (signal.SIGTERM, signal.SIGINT)}
+
+    def take_back_from_pdb(self) -> None:
+        """On `continue` it takes Ctrl-C over, and its prompt would keep the worker from leaving."""
+        if self._previous and getattr(signal.getsignal(signal.SIGINT), "__qualname__", "") == "Pdb.sigint_handler":
+            signal.signal(signal.SIGINT, self._handle)
 
     def restore(self) -> None:
         while self._previous:
@@ -107,4 +114,5 @@ class LeaveHandler:
             self._leave(f"it got {self._received.name}")
         if self._interruptible if overdue else not self._deferring:
             self._interruptible = False  # or the next would cut short the checkpoint that it now writes
-            raise self.exception()
+            is_swallowed = self._received == signal.SIGINT and is_at_prompt(frame)  # as a KeyboardInterrupt is there
+            raise SystemExit(EXIT_INTERRUPTED) if is_swallowed else self.exception()

@@ -8,7 +8,7 @@ import traceback
 
 from structlog.typing import FilteringBoundLogger
 
-from elf._client.stacks import is_in_debugger
+from elf._base.frames import current_frames, is_at_prompt
 
 _LOOK_SECONDS = 0.3
 _LONGEST_TICK = 1.0  # in a longer one the whole process stood still, which is not the user's code's doing
@@ -50,7 +50,7 @@ class HangDetector:
             return ""
         self._seconds += elapsed
         if self._seconds > self._timeout and not self._stack:
-            frames = traceback.extract_stack(sys._current_frames().get(thread))
+            frames = traceback.extract_stack(current_frames().get(thread))
             self._log.error("stuck for longer than step_timeout", stack="".join(frames.format()))
             self._stack = _summary(frames)
         return self._stack
@@ -67,7 +67,7 @@ class DebuggerDetector:
         if moves != self._moves:
             self._moves, self._looked_at, self._found = moves, now, False
         elif now - self._looked_at >= _LOOK_SECONDS:
-            self._looked_at, self._found = now, is_in_debugger()
+            self._looked_at, self._found = now, any(map(is_at_prompt, current_frames().values()))
         return self._found
 
 

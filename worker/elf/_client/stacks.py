@@ -5,6 +5,7 @@ import threading
 import traceback
 from types import FrameType
 
+from elf._base.frames import current_frames
 from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_LIST_ENTRIES, MAX_STACK_BYTES
 
@@ -15,7 +16,7 @@ _WAITING = "(waiting for other members or the controller)"
 
 def report_stacks(training_thread: int, *, waiting: bool) -> list[pb.Stack]:
     """The training thread's, and then those of other threads that run more than plumbing."""
-    innermost, stacks, room = sys._current_frames(), [], MAX_STACK_BYTES
+    innermost, stacks, room = current_frames(), [], MAX_STACK_BYTES
     frames = _outermost_first(innermost.pop(training_thread, None))
     stacks.append(pb.Stack(frames=_up_to_the_wait(frames) if waiting else _lines(frames), waiting=waiting))
     for thread in threading.enumerate():
@@ -23,12 +24,6 @@ def report_stacks(training_thread: int, *, waiting: bool) -> list[pb.Stack]:
         if not all(_is_plumbing(frame) for frame, _ in frames):
             stacks.append(pb.Stack(thread=_text(thread.name) or "?", frames=_lines(frames)))
     return stacks[:1] + [stack for stack in stacks[1:MAX_LIST_ENTRIES] if (room := room - stack.ByteSize()) > 0]
-
-
-def is_in_debugger() -> bool:
-    """Whether some thread is at pdb's prompt, or that of a debugger built on it."""
-    frames = (frame for each in sys._current_frames().values() for frame, _ in traceback.walk_stack(each))
-    return any(frame.f_code.co_name == "interaction" and _module(frame) == "pdb." for frame in frames)
 
 
 def _outermost_first(innermost: FrameType | None) -> list[tuple[FrameType, int]]:

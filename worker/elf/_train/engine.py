@@ -138,6 +138,7 @@ class StepEngine:
         assert self._step
         self._step.require_committed()
         self._step = None
+        self._leave_handler.take_back_from_pdb()
         if not self._state.is_spoiled:
             self._state.confirm()
         self._steps_done += 1
