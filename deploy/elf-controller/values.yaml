@@ -11,8 +11,9 @@ tokenSecret: ""
 tlsSecret: ""
 
 # Each Pod's volume, from which the state file of a release that had no standby is imported.
-# Neither value can change after the install.
+# None of this can change after the install.
 storage:
+  # enabled: false  # by default, only where such a release was installed or Helm cannot see the namespace
   size: 1Gi
   className: ""  # the cluster's default
 

@@ -46,7 +46,7 @@ lostNodeSeconds: 30
 kueue:
   # The LocalQueue to wait in.
   queue: ""
-  # Lets the number of Pods change while it runs. Otherwise Kueue stops the job at a change, and queues it again.
+  # Lets the number of Pods change while it runs. It needs Kueue's feature gate ElasticJobsViaWorkloadSlices.
   elastic: true
 
 controller:

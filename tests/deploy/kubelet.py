@@ -193,7 +193,7 @@ class Kubelet:
     def _prepare(self, container, spec, spell=Path):
         """The command and its environment."""
         pod = container.pod
-        places = {mount["mountPath"]: str(spell(self._mount(pod, mount))) for mount in spec["volumeMounts"]}
+        places = {mount["mountPath"]: str(spell(self._mount(pod, mount))) for mount in spec.get("volumeMounts", [])}
         places |= {"0.0.0.0": container.address, "elf:29600": f"{self.service_address}:29600"}
         variables = {
             "PATH": str(Path(sys.executable).parent),

@@ -46,8 +46,11 @@ class Namespace:
     def start_controller(self, **values):
         """Also gives this process its token."""
         self.helm("elf", "elf-controller", **values)
-        self.wait(self._controller_is_ready, "a controller")
+        self.await_controller()
         self._monkeypatch.setenv("ELF_TOKEN", self.kubelet.secret(values.get("tokenSecret", "elf-token"))["token"])
+
+    def await_controller(self):
+        self.wait(self._controller_is_ready, "a controller")
 
     def _controller_is_ready(self):
         found = self.get("statefulsets/elf", "apis/apps/v1")

@@ -15,13 +15,14 @@ class Node:
         self.name, self.containers = name, []
         self.api_link, self.service_link = Event(), Event()
         self.api = Relay(("127.0.0.1", 0), lambda: (plane.address, self.api_link))
+        self.has_kubelet = True
         self._plane, self._due = plane, 0
         plane.request("POST", "/api/v1/nodes", {"metadata": {"name": name}})
         self.bring_back()
 
     @property
     def is_reachable(self):
-        return self.api_link.is_set()
+        return self.has_kubelet and self.api_link.is_set()
 
     def report(self):
         if self.is_reachable and time.monotonic() >= self._due:

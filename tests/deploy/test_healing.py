@@ -97,6 +97,15 @@ def test_a_controller_that_still_has_its_workers_decides_nothing_once_it_is_repl
     assert "train" in old.exec("elf", "status")
 
 
+def test_a_leader_that_the_service_does_not_lead_to_hands_over(namespace):
+    namespace.start_controller()
+    old = namespace.leader()
+    old.node.has_kubelet = False  # its processes and its network go on
+    new = await_other_leader(namespace, old)
+    assert holder(namespace) == new.name
+    namespace.wait(lambda: not is_serving(old), "it to stop serving")
+
+
 def test_a_job_is_not_harmed_by_drains_or_an_outage_of_the_api_server(namespace):
     namespace.start_controller()
     namespace.start_job(pods=3, initialWorkers=3)
@@ -152,4 +161,14 @@ def test_an_upgrade_from_a_controller_without_a_standby_keeps_every_job(namespac
     namespace.start_job(pods=2)  # whose Pod template cannot change
     namespace.await_members(2)
     assert job_info(namespace.address, "done").state == ""
+
+    # Its workers carry the job through a rollback, and what happened meanwhile outlasts the next upgrade.
+    namespace.run("helm", "rollback", "elf", "1")
+    namespace.await_controller()
+    with FakeWorker(namespace.address, "a", "meanwhile") as worker:
+        worker.finish()
+    members, generation = namespace.await_members(2), namespace.info().generation
+    namespace.start_controller(lease=60)
+    assert (namespace.await_members(2), namespace.info().generation) == (members, generation)
+    assert job_info(namespace.address, "meanwhile").state == "finished"
     namespace.finish()

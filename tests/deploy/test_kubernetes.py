@@ -130,13 +130,23 @@ def test_a_users_text_reaches_the_script_as_written(namespace):
     args, environment = json.loads(re.search(r"^\[1\] (.*)", container.log.read_text(), re.M)[1])
     assert args == texts
     assert env.items() <= environment.items()
-    assert {name for name in environment if name.startswith("ELF_")} == {
-        f"ELF_{name}"
-        for name in ("CONTROLLER", "INITIAL_WORKERS", "JOB", "JOB_FAILED_CODE", "NAME", "NAME_SOCKET", "TOKEN")
-    }
+    ours = " ".join(sorted(name.removeprefix("ELF_") for name in environment if name.startswith("ELF_")))
+    assert ours == "CONTROLLER CONTROLLER_WAIT INITIAL_WORKERS JOB JOB_FAILED_CODE NAME NAME_SOCKET TOKEN"
     assert (environment["ELF_JOB"], environment["ELF_NAME"]) == ("123", f"{container.name}-1")
     assert container.pod["metadata"]["labels"]["team"] == "007"
     assert container.pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+
+
+def test_a_namespaces_admin_can_install_the_charts_and_a_new_controller_has_no_volume(namespace):
+    for role in ("admin", "edit", "view"):  # which a cluster folds into its role `admin`
+        namespace.run(
+            "kubectl", "create", "rolebinding", role, f"--clusterrole=system:aggregate-to-{role}", "--user=ada"
+        )
+    namespace.helm("elf", "elf-controller", "--kube-as-user=ada", podSpec=HELD)
+    namespace.helm("train", "elf-job", "--kube-as-user=ada", script="train.py", podSpec=HELD)
+    assert "volumeClaimTemplates" not in namespace.get("statefulsets/elf", "apis/apps/v1")["spec"]
+    # It could be for one that has.
+    assert "volumeClaimTemplates" in namespace.run("helm", "template", "deploy/elf-controller", "--set=image=elf")
 
 
 def test_upgrades_keep_the_token_and_can_scale(namespace):
@@ -159,6 +169,8 @@ def test_upgrades_keep_the_token_and_can_scale(namespace):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a process as the image's user")
 def test_the_checkpoint_folder_is_the_workers_own_where_fs_group_does_nothing(namespace):
+    namespace.run("kubectl", "create", "secret", "generic", "elf-token", "--from-literal=token=x")
+
     def start(release, owner, **values):
         """On a claim that only its owner may write. Gives the job's folder, and the Pod's output."""
         claim = namespace.folder / f"for-{release}"
@@ -184,8 +196,8 @@ def test_the_checkpoint_folder_is_the_workers_own_where_fs_group_does_nothing(na
 def test_a_queued_job_is_resized_preempted_and_admitted_again(namespace):
     """Kueue itself does not run. This does to the Job what Kueue does."""
 
-    def suspend(value):
-        patch = json.dumps({"spec": {"suspend": value}})
+    def change(**spec):
+        patch = json.dumps({"spec": spec})
         namespace.run("kubectl", "patch", "job", "train", "--field-manager=kueue", "--patch", patch)
 
     namespace.start_controller(lease=60)
@@ -199,12 +211,19 @@ def test_a_queued_job_is_resized_preempted_and_admitted_again(namespace):
     namespace.await_members(2)
 
     step = namespace.info().step
-    suspend(True)
+    change(suspend=True)
     namespace.wait(lambda: namespace.exit_codes("train") == [143, 143], "all to leave")
     namespace.start_job(pods=1, **values)
     assert namespace.job("train")["spec"]["suspend"], "an upgrade must not jump the queue"
-    suspend(False)
+    # With a flavor's toleration.
+    namespace.wait(lambda: not namespace.job("train")["status"].get("terminating"), "its Pods to go")
+    status = json.dumps({"status": {"startTime": None}})
+    namespace.run("kubectl", "patch", "job", "train", "--subresource=status", "--patch", status)
+    tolerations = [*namespace.job("train")["spec"]["template"]["spec"]["tolerations"], {"key": "spot", "value": "yes"}]
+    change(suspend=False, template={"spec": {"tolerations": tolerations}})
     namespace.await_members(1)
+    namespace.start_job(pods=2, **values)
+    namespace.await_members(2)
     assert [event.step >= step for event in namespace.events("resume")] == [True]
     assert namespace.causes("failure") == []
     namespace.finish()

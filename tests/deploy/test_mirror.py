@@ -11,7 +11,7 @@ import pytest
 from namespace import HELD
 
 from elf_controller._core.record import JobRecord
-from elf_controller._server.kubernetes.api import Api, ApiError, Missing, Unavailable
+from elf_controller._server.kubernetes.api import Api, ApiError, Unavailable
 from elf_controller._server.kubernetes.mirror import Mirror, Superseded
 from elf_controller._server.kubernetes.mirrored_storage import MirroredStorage
 from elf_controller._server.kubernetes.stored_job import MAX_EVENTS, description_problem
@@ -71,7 +71,7 @@ def test_an_earlier_term_neither_forgets_a_job_nor_brings_one_back_nor_shares_a_
     with pytest.raises(Superseded):
         old.forget("kept")
     new.forget("forgotten")
-    with pytest.raises(Missing):
+    with pytest.raises(Superseded, match="deleted"):
         old.store(JobRecord("forgotten", "", last_number=2), [])
 
     for name, (first, second) in {"early": (old, new), HOSTILE: (new, old)}.items():
@@ -131,14 +131,35 @@ def test_a_job_that_could_not_be_stored_is_turned_away(begin_term):
             other.wait_for_rank()
 
 
-def test_the_role_stops_at_what_the_controller_needs(namespace, api):
-    namespace.helm("train", "elf-job", script="train.py", pods=1, podSpec=HELD)
-    [worker] = namespace.wait(lambda: list(api.metadata("pods", labelSelector="elf-controller=elf")), "its Pod")
+def test_a_quota_turns_a_new_job_away_and_leaves_the_others_alone(plane, namespace, begin_term):
+    storage = begin_term()
+    storage.store(JobRecord("train", ""), [])
+    namespace.run("kubectl", "create", "quota", "few", "--hard=configmaps=1")
+    status = {"hard": {"configmaps": "1"}, "used": {"configmaps": "1"}}
+    plane.request("PATCH", f"/api/v1/namespaces/{namespace.name}/resourcequotas/few/status", {"status": status})
+    until(lambda: "exceeded quota" in (storage.refusal("another", {}) or ""))
+    assert storage.refusal("train", {}) is None
+
+
+def test_an_unreadable_job_is_turned_away_until_it_is_deleted(namespace, api, begin_term):
+    old, name = begin_term(), Mirror(api, "elf").name("newer")
+    for job in ("newer", "train"):
+        old.store(JobRecord(job, "", last_number=1), [])
+    api.patch(f"configmaps/{name}", {"data": {"format": "2"}})
+    new = begin_term()
+    assert numbers(new) == {"train": 1}
+    assert new.refusal("newer", {}) == f"the ConfigMap {name} has format 2, which needs a newer release of elf"
+    api.delete(f"configmaps/{name}")
+    assert new.refusal("newer", {}) is None
+    new.store(JobRecord("newer", "", last_number=2), [])
+    assert numbers(begin_term()) == {"newer": 2, "train": 1}
+
+
+def test_the_role_stops_at_what_the_controller_needs(api):
     for call in (
         lambda: api.get("secrets/elf-token"),
         lambda: api.get("leases/another"),
-        lambda: api.patch(f"pods/{worker['name']}", {}),
-        lambda: api.delete(f"pods/{worker['name']}", worker["resourceVersion"]),
+        lambda: api.create("pods", {}),
     ):
         with pytest.raises(ApiError, match="forbidden"):
             call()

@@ -53,7 +53,9 @@ class JobManager:
         return self._jobs[name]
 
     def refusal(self, hello: pb.Hello) -> str | None:
-        return self._storage.refusal(hello.description)
+        if (runtime := self._jobs.get(hello.job)) and dict(hello.description) == runtime.job.record.description:
+            return None
+        return self._storage.refusal(hello.job, hello.description)
 
     def forget(self, name: str) -> None:
         self._storage.forget(name)

@@ -111,8 +111,8 @@ class Storage:
             yield from page
             after = page[-1].id
 
-    def refusal(self, description: Mapping[str, str]) -> str | None:
-        """Why a job with this description could not be stored. A file has room for any."""
+    def refusal(self, job: str, description: Mapping[str, str]) -> str | None:
+        """Why that job with this description could not be stored. A file has room for any."""
         return None
 
     def forget(self, job: str) -> None:

@@ -16,20 +16,34 @@ timeoutSeconds: 5
 {{ .Values.podSpec.serviceAccountName | default .Release.Name }}
 {{- end }}
 
+{{/* Only to import the jobs of a release that had no standby: a volume holds a Pod up when its node is lost.
+`helm template` sees no cluster, and must keep what may be there. */}}
+{{- define "controller.hasVolume" -}}
+{{- $namespace := .Release.Namespace }}
+{{- if hasKey .Values.storage "enabled" }}
+{{- if .Values.storage.enabled }}true{{ end }}
+{{- else if $existing := lookup "apps/v1" "StatefulSet" $namespace .Release.Name }}
+{{- if $existing.spec.volumeClaimTemplates }}true{{ end }}
+{{- else if lookup "v1" "PersistentVolumeClaim" $namespace (print "state-" .Release.Name "-0") }}true
+{{- else if not (lookup "v1" "ServiceAccount" $namespace "default") }}true
+{{- end }}
+{{- end }}
+
 {{- define "controller.podSpec" -}}
+{{- $hasVolume := include "controller.hasVolume" . -}}
 serviceAccountName: {{ include "controller.account" . | quote }}
+# The API server would fill in this older name, and a rollback would then leave it behind.
+serviceAccount: {{ include "controller.account" . | quote }}
 automountServiceAccountToken: true
-affinity:
-  podAntiAffinity:
-    preferredDuringSchedulingIgnoredDuringExecution:
-      - weight: 100
-        podAffinityTerm:
-          topologyKey: kubernetes.io/hostname
-          labelSelector:
-            matchLabels: {{- include "controller.labels" . | nindent 14 }}
-tolerations:
-  {{- range list "not-ready" "unreachable" }}
-  - {key: node.kubernetes.io/{{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
+# Unlike an anti-affinity, this lets both onto one node if there is no other.
+topologySpreadConstraints:
+  {{- range $key, $otherwise := dict "kubernetes.io/hostname" "DoNotSchedule" "topology.kubernetes.io/zone" "ScheduleAnyway" }}
+  - topologyKey: {{ $key }}
+    whenUnsatisfiable: {{ $otherwise }}
+    maxSkew: 1
+    nodeTaintsPolicy: Honor
+    labelSelector:
+      matchLabels: {{- include "controller.labels" $ | nindent 8 }}
   {{- end }}
 # A Service named elf would otherwise add ELF_PORT and more to elf's own variables.
 enableServiceLinks: false
@@ -44,7 +58,9 @@ containers:
       - --pod=$(POD_NAME)
       - --pod-account=/var/run/secrets/kubernetes.io/serviceaccount
       - --pod-probe=0.0.0.0:29602
-      - --state=/state/elf.db  # only to import the jobs of a release that had no standby
+      {{- if $hasVolume }}
+      - --state=/state/elf.db
+      {{- end }}
       - --lease={{ .Values.lease }}
       - --log-format={{ .Values.logFormat }}
       {{- if .Values.tlsSecret }}
@@ -81,7 +97,9 @@ containers:
     resources: {{ toJson .Values.resources }}
     securityContext: {{ toJson .Values.securityContext }}
     volumeMounts:
+      {{- if $hasVolume }}
       - {name: state, mountPath: /state}
+      {{- end }}
       {{- if .Values.tlsSecret }}
       - {name: tls, mountPath: /etc/elf, readOnly: true}
       {{- end }}

@@ -15,14 +15,11 @@ metadata:
 rules:
   # Who leads. RBAC cannot limit `create` to a name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch], resourceNames: [{{ quote $name }}]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch, delete], resourceNames: [{{ quote $name }}]}
   # The jobs' state.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, patch, delete]}
-  # The leader's label, and a peer on a lost node.
-  - {apiGroups: [""], resources: [pods], verbs: [get, patch, delete], resourceNames: ["{{ $name }}-0", "{{ $name }}-1"]}
-  # Workers on a lost node.
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
-  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  # The leader's label, and Pods on a lost node. A namespace's admin could not grant `pods/status` in place of this.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -2,7 +2,13 @@
 {{- range $field := list "containers" "volumes" "securityContext" }}
 {{- if hasKey $.Values.podSpec $field }}{{ fail (print "podSpec." $field " is the chart's to set") }}{{ end }}
 {{- end }}
-# One Pod leads, and the other stands by. The leader's Role can name them, since their names never change.
+{{- $pod = mergeOverwrite $pod (deepCopy .Values.podSpec) }}
+{{- /* The first that matches counts, so a user's own comes first. */}}
+{{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- $toleration := dict "key" . "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 30 }}
+{{- $_ := set $pod "tolerations" (append ($pod.tolerations | default list) $toleration) }}
+{{- end }}
+# One Pod leads, and the other stands by.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -18,7 +24,8 @@ spec:
     metadata:
       labels: {{- include "controller.labels" . | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
-    spec: {{- mergeOverwrite $pod .Values.podSpec | toYaml | nindent 6 }}
+    spec: {{- toYaml $pod | nindent 6 }}
+  {{- if include "controller.hasVolume" . }}
   volumeClaimTemplates:
     - metadata:
         name: state
@@ -29,3 +36,4 @@ spec:
         {{- with .Values.storage.className }}
         storageClassName: {{ quote . }}
         {{- end }}
+  {{- end }}

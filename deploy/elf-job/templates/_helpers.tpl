@@ -102,9 +102,10 @@ containers:
       {{- end }}
       {{- if include "job.heals" . }}
       - {name: ELF_JOB_FAILED_CODE, value: "3"}
+      - {name: ELF_CONTROLLER_WAIT, value: "300"}  # or Pods that start during a takeover would count as failed
       {{- end }}
       {{- range $name, $value := .Values.env }}
-      {{- if has $name (list "ELF_CONTROLLER" "ELF_JOB" "ELF_JOB_FAILED_CODE" "ELF_NAME" "ELF_TOKEN" "ELF_TLS_CA") }}
+      {{- if has $name (list "ELF_CONTROLLER" "ELF_CONTROLLER_WAIT" "ELF_JOB" "ELF_JOB_FAILED_CODE" "ELF_NAME" "ELF_TOKEN" "ELF_TLS_CA") }}
       {{- fail (print "env." $name " is the chart's to set") }}
       {{- end }}
       - {name: {{ quote $name }}, value: {{ include "job.verbatim" $value }}}

@@ -18,6 +18,10 @@
 {{- $_ := set $pod "tolerations" $tolerations }}
 {{- end }}
 {{- $kueue := .Values.kueue | default dict }}
+{{- if and $kueue.queue (lookup "batch/v1" "Job" .Release.Namespace .Release.Name) }}
+{{- /* Kueue adds its flavor's to this list, which an upgrade must leave as it is. */}}
+{{- $_ := set $pod "tolerations" (lookup "batch/v1" "Job" .Release.Namespace .Release.Name).spec.template.spec.tolerations }}
+{{- end }}
 {{- $labels := set (include "job.labels" . | fromYaml) "elf-controller" .Values.controller.name }}
 apiVersion: batch/v1
 kind: Job
@@ -48,7 +52,7 @@ spec:
       - action: FailJob  # a setting is wrong or the script is missing, as it would be in the next Pod
         onExitCodes: {containerName: worker, operator: In, values: [2]}
       {{- if $heals }}
-      - action: FailJob  # elf has stopped the job, and would turn the next Pod away
+      - action: FailJob  # elf has stopped the job for good
         onExitCodes: {containerName: worker, operator: In, values: [3]}
       {{- end }}
   template:

@@ -119,6 +119,20 @@ def test_nothing_is_restarted_once_the_job_has_failed(script, flags, code):
     assert "elf: the job failed: nothing to resume from" in result.stderr
 
 
+def test_a_hang_has_stopped_a_job_for_good_only_once_the_next_worker_is_turned_away(script):
+    path = script("""
+        worker = join()
+        if not worker.orders.HasField("dismissal"):
+            worker.wait_for_rank().status.stuck = "train.py:1"
+            worker.report()
+        until(lambda: worker.orders.HasField("dismissal"))
+        sys.exit(1)
+    """)
+    with create_controller(lease=600) as controller:
+        flags = ["-n", 1, "--controller", controller.address, "--job-failed-code", 3]
+        assert [elf("run", *flags, path).returncode for _ in range(2)] == [1, 3]
+
+
 def test_an_earlier_finish_does_not_hide_a_broken_script(script):
     with create_controller() as controller, FakeWorker(controller.address, "earlier") as earlier:
         earlier.finish()
@@ -235,9 +249,8 @@ def test_its_controller_takes_the_default_address_or_else_a_free_one(monkeypatch
         assert third.address == first.address
 
 
-def test_no_worker_starts_without_the_named_controller(script, monkeypatch):
-    monkeypatch.setattr(launch, "_CONTROLLER_SECONDS", 0.2)
-    config = launch.LaunchConfig([str(script(""))], [], "default", 1, None, 0, 0)
+def test_no_worker_starts_without_the_named_controller(script):
+    config = launch.LaunchConfig([str(script(""))], [], "default", 1, None, 0, 0, controller_wait=0.2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(ControllerError, match="no controller answers"):

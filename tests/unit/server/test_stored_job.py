@@ -48,7 +48,7 @@ def test_a_state_file_is_imported_with_all_its_events(tmp_path):
     with closing(Storage(tmp_path / "elf.db")) as storage:
         storage.store(JobRecord.from_json(RECORD), events, {"a": "1"})
     written = {}
-    import_state(tmp_path / "elf.db", SimpleNamespace(write=written.__setitem__))
+    import_state(tmp_path / "elf.db", SimpleNamespace(claim_all=list, write=written.__setitem__))
     job = read(written["train"])
     assert job == StoredJob("train", RECORD, tuple(events), {"a": "1"})
     later = pb.Event(id=len(events) + 1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from elf_controller._cli.launcher.launch import LaunchConfig, launch, start_own_controller
+from elf_controller._cli.launcher.launch import DEFAULT_CONTROLLER_WAIT, LaunchConfig, launch, start_own_controller
 from elf_controller._cli.options import (
     LEASE_HELP,
     HttpOption,
@@ -63,9 +63,18 @@ def run(
             min=1,
             max=255,
             metavar="CODE",
-            help="The exit code if elf has stopped the job, which starting again would not mend.",
+            help="The exit code if elf has stopped the job for good, so that starting again is no use.",
         ),
     ] = 1,
+    controller_wait: Annotated[
+        float,
+        Option(
+            envvar="ELF_CONTROLLER_WAIT",
+            parser=duration,
+            metavar="SECONDS",
+            help="How long a named controller has to answer at the start.",
+        ),
+    ] = DEFAULT_CONTROLLER_WAIT,
     listen: Annotated[
         str | None,
         Option(
@@ -92,7 +101,16 @@ def run(
     use_log_format(log_format)
     program = ["-m", script] if module else [expand_home(script)]
     config = LaunchConfig(
-        program, args or [], job.strip(), workers, initial_workers, max_restarts, grace, replica_size, job_failed_code
+        program,
+        args or [],
+        job.strip(),
+        workers,
+        initial_workers,
+        max_restarts,
+        grace,
+        replica_size,
+        job_failed_code,
+        controller_wait,
     )
     if controller is None:
         lease = DEFAULT_LEASE if lease is None else lease

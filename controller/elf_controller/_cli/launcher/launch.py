@@ -26,7 +26,7 @@ from elf_proto._client import token
 from elf_proto._errors import ControllerError, ElfError, UsageError
 from elf_proto._log import get_logger
 
-_CONTROLLER_SECONDS = 15  # for a named controller that is starting at the same time
+DEFAULT_CONTROLLER_WAIT = 15  # for a named controller that is starting at the same time
 _POLL_SECONDS = 0.1
 _CHECK_SECONDS = 0.5
 _STAND_IN_SECONDS = 30  # for a worker from elsewhere to take the place of an initial one that is gone
@@ -43,6 +43,7 @@ class LaunchConfig:
     grace: float
     replica_size: int | None = None
     job_failed_code: int = 1
+    controller_wait: float = DEFAULT_CONTROLLER_WAIT
 
     def __post_init__(self) -> None:
         checked_name("job's name", self.job)
@@ -136,7 +137,7 @@ class _Launcher:
     # Starting
 
     def _await_controller(self) -> pb.JobInfo:
-        deadline = time.monotonic() + _CONTROLLER_SECONDS
+        deadline = time.monotonic() + self._config.controller_wait
         while True:
             try:
                 return self._client.jobs(self._config.job)[0]
@@ -314,13 +315,19 @@ class _Launcher:
             return self._stopped_by
         if job.state == "failed":
             show_error(f"the job failed: {job.reason}")
-            return self._config.job_failed_code
+            return self._config.job_failed_code if self._has_failed_for_good(job) else 1
         if any(ended.crashed for ended in self._gone):
             raise ElfError("workers crashed, and the job did not finish here; their output is above")
         if not job.state and not any(codes):
             raise ElfError(f"the workers have ended, but {job.reason}")
         self._log.warning("the workers have left, and the job has not finished", job=job.name, step=job.step)
         return max(LEFT[code] for code in codes)
+
+    def _has_failed_for_good(self, job: pb.JobInfo) -> bool:
+        """After a hang, say, the next worker resumes it if there is a checkpoint, and is turned away if not."""
+        was_turned_away = (self._job_at_start.state, self._job_at_start.generation) == ("failed", job.generation)
+        causes = [event.cause for event in self._events() if event.kind == "stop"]
+        return was_turned_away or causes[-1:] in (["crash_loop"], ["no_state"])
 
     def _events(self) -> list[pb.Event]:
         with suppress(ControllerError):  # another launcher's controller may have ended

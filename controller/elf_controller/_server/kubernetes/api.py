@@ -14,7 +14,8 @@ from elf_proto._errors import ControllerError, UsageError
 
 Object: TypeAlias = dict[str, Any]
 
-_CALL_SECONDS = 3
+_CALL_SECONDS = 3  # several must fit between two renewals of the Lease
+_CONFIGMAP_SECONDS = 10  # they are large, and admission webhooks may look at them
 _PAGE = 500
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
@@ -69,18 +70,19 @@ class Api:
         """With a `resourceVersion` in the changes' metadata, it is a compare-and-swap."""
         return self._call("PATCH", path, changes)
 
-    def delete(self, path: str, version: str) -> None:
-        """At once, and only at that version."""
+    def delete(self, path: str, **preconditions: str) -> None:
+        """At once."""
         with suppress(Missing):
-            self._call("DELETE", path, {"gracePeriodSeconds": 0, "preconditions": {"resourceVersion": version}})
+            self._call("DELETE", path, {"gracePeriodSeconds": 0, "preconditions": preconditions})
 
     def _call(self, method: str, path: str, body: Object | None = None, accept: str = "application/json") -> Object:
         group = "apis/coordination.k8s.io/v1" if path.startswith("leases") else "api/v1"
         url, failed = f"/{group}/namespaces/{self._namespace}/{path}", f"{method} {path.partition('?')[0]} failed"
         headers = {"Accept": accept, "User-Agent": "elf-controller"}
         headers["Content-Type"] = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        seconds = _CONFIGMAP_SECONDS if path.startswith("configmaps") else _CALL_SECONDS
         # A connection for each call, so that none is ever found dead.
-        connection = http.client.HTTPSConnection(self._host, self._port, timeout=_CALL_SECONDS, context=self._tls)
+        connection = http.client.HTTPSConnection(self._host, self._port, timeout=seconds, context=self._tls)
         try:
             headers["Authorization"] = f"Bearer {self._token_file.read_text().strip()}"  # the kubelet renews it
             with closing(connection):

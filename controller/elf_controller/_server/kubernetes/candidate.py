@@ -8,7 +8,7 @@ from pathlib import Path
 from elf_controller._server.kubernetes.api import Api, ApiError, Missing
 from elf_controller._server.kubernetes.lease import Lease
 from elf_controller._server.kubernetes.mirror import Mirror
-from elf_controller._server.kubernetes.pods import OwnPod
+from elf_controller._server.kubernetes.pods import OwnPod, is_routable, runs_alone
 from elf_controller._server.kubernetes.probe import serve_probe
 from elf_controller._server.kubernetes.state_import import import_state
 from elf_controller._server.kubernetes.term import Term
@@ -25,7 +25,7 @@ class Candidate:
         self._pod, self._api = OwnPod.parse(pod), Api(account)
         self._lease = Lease(self._api, self._pod.controller, pod)
         self._term: Term | None = None
-        self._has_begun = False  # to lead or to stand by. After that, an outage of the API server fails no probe
+        self._has_begun = False  # after that, an outage of the API server fails no probe
         self._last_said = ""
         self._log = get_logger()
 
@@ -49,31 +49,42 @@ class Candidate:
                 raise term.error
             self._say(f"not leading: {term.error}")
         try:
+            if not self._has_begun:
+                self._begin()
             self._contend()
         except ApiError as error:
             self._say(str(error))
             return
         if not self._lease.is_held:
-            self._has_begun = True
             self._say("standing by", is_trouble=False)
         elif self._term is None:
             self._say("leading", is_trouble=False)
             self._term = Term(self._settings, self._api, self._lease, self._pod)
 
+    def _begin(self) -> None:
+        """Nobody may lead beside a controller that runs alone, or before its jobs are imported."""
+        if runs_alone(self._api, self._pod.peer):
+            self._lease.delete()  # one that a rollback has left
+        if self._state_file and self._pod.ordinal == 0:
+            import_state(Path(self._state_file), Mirror(self._api, self._pod.controller))
+        self._has_begun = True
+
     def _contend(self) -> None:
+        """It leaves the Lease to a peer that workers can reach, if they cannot reach this one."""
+        is_fit = is_routable(self._api, self._pod.name)
+        if not (is_fit or (self._lease.is_held and not is_routable(self._api, self._pod.peer))):
+            if self._lease.is_held:
+                self._lease.release()
+            return
         try:
             self._lease.contend()
         except Missing:
-            # Until then, a controller of a release that had no standby may be running as the first Pod.
-            if self._pod.ordinal == 0:
-                if self._state_file:
-                    import_state(Path(self._state_file), Mirror(self._api, self._pod.controller))
+            if self._pod.ordinal == 0 or not self._state_file:
                 self._lease.create()
                 self._lease.contend()
 
     def _is_healthy(self) -> bool:
         term = self._term
-        self._has_begun |= bool(term and term.has_served)
         return self._has_begun and not (term and term.is_stalled)
 
     def _say(self, news: str, *, is_trouble: bool = True) -> None:

@@ -22,6 +22,9 @@ class Lease:
     def create(self) -> None:
         self._api.create("leases", {"metadata": {"name": self._name}})
 
+    def delete(self) -> None:
+        self._api.delete(self._path)
+
     def contend(self) -> None:
         """Renews it, or takes it if it is free. Raises `Missing` if it has yet to be created."""
         try:

@@ -10,18 +10,21 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from elf_controller._server.kubernetes.api import Api, ApiError, Conflict, Missing, Object, Unavailable
 
+T = TypeVar("T")
+
 _OWNER_LABEL = "elf-state-of"
 _TERM_ANNOTATION = "elf-term"
-_WRITE_SECONDS = 5
+_PATIENCE_SECONDS = 5
 _RETRY_SECONDS = 0.2
 _CLAIMING_THREADS = 8
 
 
 class Superseded(ApiError):
-    """Another term has that job."""
+    """That job is no longer this term's."""
 
 
 class Mirror:
@@ -31,60 +34,79 @@ class Mirror:
         self._api, self._controller, self._term = api, controller, uuid.uuid4().hex
         self._versions: dict[str, str] = {}  # by the object's name
 
+    def name(self, job: str) -> str:
+        return f"{self._controller}-job-{hashlib.sha256(job.encode()).hexdigest()[:20]}"
+
     def claim_all(self) -> list[Object]:
         """Returns them as they were when they became this term's."""
-        found = self._api.metadata("configmaps", labelSelector=f"{_OWNER_LABEL}={self._controller}")
+        selector = f"{_OWNER_LABEL}={self._controller}"
+        found = _retrying(lambda: list(self._api.metadata("configmaps", labelSelector=selector)))
         with ThreadPoolExecutor(_CLAIMING_THREADS) as threads:
             return list(filter(None, threads.map(self._claim, [each["name"] for each in found])))
 
+    def disown(self, name: str) -> None:
+        self._versions.pop(name)
+
+    def try_creating(self, job: str) -> None:
+        """Raises what creating it would, if this term has yet to."""
+        if (name := self.name(job)) not in self._versions:
+            self._api.create("configmaps?dryRun=All", {"metadata": self._metadata(name)})
+
     def write(self, job: str, content: Object) -> None:
-        name = self._name(job)
+        name = self.name(job)
 
         def attempt() -> None:
             if version := self._versions.get(name):
                 stored = self._api.patch(f"configmaps/{name}", content | {"metadata": {"resourceVersion": version}})
             else:
-                marks = {"labels": {_OWNER_LABEL: self._controller}, "annotations": {_TERM_ANNOTATION: self._term}}
-                stored = self._api.create("configmaps", content | {"metadata": {"name": name} | marks})
+                stored = self._api.create("configmaps", content | {"metadata": self._metadata(name)})
             self._versions[name] = stored["metadata"]["resourceVersion"]
 
         self._persist(job, attempt)
 
     def delete(self, job: str) -> None:
-        if (name := self._name(job)) in self._versions:
-            self._persist(job, lambda: self._api.delete(f"configmaps/{name}", self._versions[name]))
+        if (name := self.name(job)) in self._versions:
+            self._persist(job, lambda: self._api.delete(f"configmaps/{name}", resourceVersion=self._versions[name]))
             del self._versions[name]
 
-    def _name(self, job: str) -> str:
-        return f"{self._controller}-job-{hashlib.sha256(job.encode()).hexdigest()[:20]}"
+    def _metadata(self, name: str) -> Object:
+        return {"name": name, "labels": {_OWNER_LABEL: self._controller}, "annotations": {_TERM_ANNOTATION: self._term}}
 
     def _claim(self, name: str) -> Object | None:
         try:
-            stored = self._api.patch(
-                f"configmaps/{name}", {"metadata": {"annotations": {_TERM_ANNOTATION: self._term}}}
-            )
+            stored = _retrying(lambda: self._api.patch(f"configmaps/{name}", {"metadata": self._metadata(name)}))
         except Missing:
             return None
         self._versions[name] = stored["metadata"]["resourceVersion"]
         return stored
 
     def _persist(self, job: str, attempt: Callable[[], None]) -> None:
-        deadline = time.monotonic() + _WRITE_SECONDS
-        while True:
+        def at_the_right_version() -> None:
             try:
-                try:
-                    return attempt()
-                except Conflict:
-                    self._find_version(job)
-                    return attempt()
-            except (Unavailable, Conflict):
-                if time.monotonic() >= deadline:
-                    raise
-                time.sleep(_RETRY_SECONDS)
+                attempt()
+            except Conflict:
+                self._find_version(job)
+                attempt()
+
+        try:
+            _retrying(at_the_right_version)
+        except Missing:
+            raise Superseded(f"the ConfigMap of the job {job!r} has been deleted") from None
 
     def _find_version(self, job: str) -> None:
         """A conflict may come from an attempt of ours whose answer was lost, or from a tool that annotates objects."""
-        metadata = self._api.get(f"configmaps/{self._name(job)}")["metadata"]
+        metadata = self._api.get(f"configmaps/{self.name(job)}")["metadata"]
         if metadata.get("annotations", {}).get(_TERM_ANNOTATION) != self._term:
             raise Superseded(f"another controller has stored the job {job!r}")
         self._versions[metadata["name"]] = metadata["resourceVersion"]
+
+
+def _retrying(call: Callable[[], T]) -> T:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return call()
+        except (Unavailable, Conflict):
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(_RETRY_SECONDS)

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from elf_controller._core.record import JobRecord
+from elf_controller._server.kubernetes.api import ApiError, Conflict, Unavailable
 from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.stored_job import StoredJob, description_problem
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
+from elf_proto._errors import ControllerError
+from elf_proto._log import get_logger
 
 
 @dataclass
@@ -24,12 +27,19 @@ class MirroredStorage(Storage):
     """Positions and history decide nothing, so they wait for `catch_up`, and the event loop does not wait for them."""
 
     def __init__(self, mirror: Mirror) -> None:
-        found = [StoredJob.from_object(each) for each in mirror.claim_all()]
+        found = mirror.claim_all()
         super().__init__(None)
         self._mirror = mirror
         self._jobs: dict[str, _Job] = {}
-        self._fitting: Mapping[str, str] = {}
-        for stored in found:
+        self._unreadable: dict[str, str] = {}  # why, by the object's name
+        for each in found:
+            try:
+                stored = StoredJob.from_object(each)
+            except ControllerError as error:
+                get_logger().error(str(error))
+                self._unreadable[each["metadata"]["name"]] = str(error)
+                mirror.disown(each["metadata"]["name"])
+                continue
             record = JobRecord.from_json(stored.record)
             super().store(record, stored.events, stored.history)
             self._jobs[stored.name] = _Job(stored, stored, _decided(record))
@@ -56,12 +66,16 @@ class MirroredStorage(Storage):
             del self._jobs[job]
         super().forget(job)
 
-    def refusal(self, description: Mapping[str, str]) -> str | None:
-        # Thousands of workers bring the same one, and comparing costs less than compressing.
-        if (description := dict(description)) != self._fitting and (problem := description_problem(description)):
-            return problem
-        self._fitting = description
-        return None
+    def refusal(self, job: str, description: Mapping[str, str]) -> str | None:
+        """A write that fails ends the term for all jobs, so this looks for what would make it fail every time."""
+        try:
+            self._mirror.try_creating(job)
+        except (Conflict, Unavailable):
+            if problem := self._unreadable.get(self._mirror.name(job)):
+                return problem
+        except ApiError as error:
+            return f"the controller cannot store another job: {error}"
+        return description_problem(dict(description))
 
     def catch_up(self) -> None:
         """For another thread than the event loop's."""

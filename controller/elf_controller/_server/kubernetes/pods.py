@@ -1,4 +1,4 @@
-"""What the leader does to Pods: points the Service at its own, and frees those that a lost node holds on to."""
+"""What a controller sees of Pods and does to them: points the Service at its own, and frees those of a lost node."""
 
 import time
 from contextlib import suppress
@@ -11,7 +11,10 @@ from elf_proto._log import get_logger
 
 _LEADER_LABEL = "elf-leader"
 _WORKER_LABEL = "elf-controller"
-_REPORT_SECONDS = 5  # for a live kubelet to say that it has killed a Pod
+_JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
+# Beyond a Pod's grace period, if Kubernetes has found its node at fault, and if not. GPUs can be slow to let go.
+_LOST_SECONDS = 5
+_SLOW_SECONDS = 120
 
 
 class OwnPod(NamedTuple):
@@ -34,6 +37,22 @@ class OwnPod(NamedTuple):
         return f"{self.controller}-{1 - self.ordinal}"
 
 
+def is_routable(api: Api, name: str) -> bool:
+    """Whether the Service would lead to that Pod."""
+    with suppress(Missing):
+        pod = api.get(f"pods/{name}")
+        return "deletionTimestamp" not in pod["metadata"] and _has_condition(pod, type="Ready", status="True")
+    return False
+
+
+def runs_alone(api: Api, name: str) -> bool:
+    """Whether that Pod is a controller of a release that had no standby."""
+    with suppress(Missing):
+        containers = api.get(f"pods/{name}")["spec"]["containers"]
+        return not any(arg.startswith("--pod=") for each in containers for arg in each.get("args", []))
+    return False
+
+
 def route_service(api: Api, own: OwnPod) -> None:
     for name, wanted in ((own.peer, None), (own.name, "true")):
         with suppress(Missing):
@@ -43,27 +62,30 @@ def route_service(api: Api, own: OwnPod) -> None:
 
 def free_lost_pods(api: Api, own: OwnPod) -> None:
     """Kubernetes deletes the Pods of a lost node, but replaces none until its kubelet says that it has ended."""
-    with suppress(Missing, Conflict):
-        if _is_overdue(peer := api.get(f"pods/{own.peer}")["metadata"]):
-            api.delete(f"pods/{own.peer}", peer["resourceVersion"])
-            get_logger().warning("deleted a Pod whose node does not answer", pod=own.peer)
     unended = "status.phase!=Failed,status.phase!=Succeeded"
     workers = api.metadata("pods", labelSelector=f"{_WORKER_LABEL}={own.controller}", fieldSelector=unended)
-    for worker in filter(_is_overdue, workers):
+    for name in [own.peer, *(each["name"] for each in workers if _seconds_overdue(each) > _LOST_SECONDS)]:
         with suppress(Missing, Conflict):
-            _mark_failed(api, worker)
+            pod = api.get(f"pods/{name}")
+            is_lost = _has_condition(pod, reason="DeletionByTaintManager")
+            if _seconds_overdue(pod["metadata"]) > (_LOST_SECONDS if is_lost else _SLOW_SECONDS):
+                _remove(api, pod["metadata"])
 
 
-def _mark_failed(api: Api, pod: Object) -> None:
-    """Deleting it would not do: its Job waits for the phase. The condition spares `backoffLimit`."""
-    condition = {"type": "DisruptionTarget", "status": "True", "reason": "NodeLost"}
-    condition["message"] = "elf: its grace period is over, and its node has not said that it ended"
-    changes = {"metadata": {"resourceVersion": pod["resourceVersion"]}}
-    api.patch(f"pods/{pod['name']}/status", changes | {"status": {"phase": "Failed", "conditions": [condition]}})
-    get_logger().warning("marked a Pod as failed, since its node does not answer", pod=pod["name"])
+def _remove(api: Api, pod: Object) -> None:
+    """A Job would wait for its phase. Without the finalizer it forgets the Pod, which also spares `backoffLimit`."""
+    path = f"pods/{pod['name']}"
+    if _JOB_FINALIZER in pod.get("finalizers", []):
+        api.patch(path, {"metadata": {"uid": pod["uid"], "$deleteFromPrimitiveList/finalizers": [_JOB_FINALIZER]}})
+    api.delete(path, uid=pod["uid"])
+    get_logger().warning("removed a Pod whose node does not answer", pod=pod["name"])
 
 
-def _is_overdue(pod: Object) -> bool:
+def _has_condition(pod: Object, **fields: str) -> bool:
+    return any(fields.items() <= each.items() for each in pod["status"].get("conditions", []))
+
+
+def _seconds_overdue(pod: Object) -> float:
     """A deletion's timestamp is the end of its grace period."""
     end = pod.get("deletionTimestamp")
-    return end is not None and time.time() > datetime.fromisoformat(end).timestamp() + _REPORT_SECONDS
+    return time.time() - datetime.fromisoformat(end).timestamp() if end else 0

@@ -1,5 +1,6 @@
 """Answers the kubelet. The other ports will not do: a standby has them closed, so that no worker can settle on it."""
 
+import socket
 import socketserver
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,12 @@ from elf_proto._errors import ControllerError
 
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+
+    def __init__(self, address: Address, handler: type[BaseHTTPRequestHandler]) -> None:
+        host, port = address
+        if host == "0.0.0.0" and socket.has_dualstack_ipv6():  # as gRPC takes it
+            self.address_family, host = socket.AF_INET6, "::"
+        super().__init__((host, port), handler)
 
     def handle_error(self, *_: object) -> None:
         """A client that hangs up is no news."""

@@ -1,9 +1,9 @@
 """Moves the jobs of a controller that ran alone from its state file to the mirror."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
-from elf_controller._server.kubernetes.mirror import Mirror, Superseded
+from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.stored_job import StoredJob, TooLarge
 from elf_controller._server.storage import Storage
 from elf_proto._log import get_logger
@@ -13,13 +13,13 @@ def import_state(path: Path, mirror: Mirror) -> None:
     """Can be cut short and done again. The file is then renamed, so that its jobs never come back as they were."""
     if not path.exists():
         return
+    mirror.claim_all()  # after a rollback there are some, and the file is newer
     with closing(Storage(path)) as storage:
         for record in storage.records():
             events = tuple(storage.all_events(record.name))
             job = StoredJob(record.name, record.to_json(), events, storage.history(record.name))
             try:
-                with suppress(Superseded):  # it is there already
-                    mirror.write(job.name, job.to_content())
+                mirror.write(job.name, job.to_content())
             except TooLarge as error:
                 get_logger().error(f"{error}, so it is not imported")
     kept = path.rename(f"{path}.imported")

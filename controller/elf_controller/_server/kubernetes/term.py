@@ -1,7 +1,9 @@
 """One spell as the leader: it serves the jobs until it is ended, a write fails or the Lease runs out."""
 
+import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
@@ -17,6 +19,7 @@ from elf_proto._client import NOTICE_SECONDS
 from elf_proto._log import get_logger
 
 _CHORE_SECONDS = 5
+_CHORES_PER_CATCH_UP = 6  # each rewrites every running job, and etcd keeps all versions for minutes
 _POLL_SECONDS = 0.1
 _STALL_SECONDS = 30
 _END_SECONDS = 20
@@ -26,10 +29,9 @@ class Term:
     """It has a thread of its own, so that nothing it waits for delays a renewal of the Lease."""
 
     def __init__(self, settings: Settings, api: Api, lease: Lease, pod: OwnPod) -> None:
-        self.has_served = False
         self.error: Exception | None = None
         self._settings, self._api, self._lease, self._pod = settings, api, lease, pod
-        self._loop_seen = time.monotonic()
+        self._loop_seen = math.inf
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, name="elf-term", daemon=True)
         self._thread.start()
@@ -40,7 +42,7 @@ class Term:
 
     @property
     def is_stalled(self) -> bool:
-        return self.has_served and time.monotonic() - self._loop_seen > _STALL_SECONDS
+        return time.monotonic() - self._loop_seen > _STALL_SECONDS
 
     def end(self) -> None:
         self._ending.set()
@@ -53,7 +55,6 @@ class Term:
                 self._check()
                 route_service(self._api, self._pod)
                 server.log_addresses()
-                self.has_served = True
                 self._attend(server, storage)
             if error := server.error():
                 raise error
@@ -63,24 +64,27 @@ class Term:
             self.error = error
 
     def _attend(self, server: Server, storage: MirroredStorage) -> None:
-        due = 0.0
+        due, rounds = 0.0, 0
         while not (self._ending.wait(_POLL_SECONDS) or server.error()):
             if time.monotonic() >= due and self._lease.is_held:
-                self._do_chores(storage)
+                rounds += 1
+                # The Service is routed again and again, since a request of the last leader's may come late.
+                _try(partial(route_service, self._api, self._pod))
+                _try(partial(free_lost_pods, self._api, self._pod))
+                if rounds % _CHORES_PER_CATCH_UP == 0:
+                    _try(storage.catch_up)
                 due = time.monotonic() + _CHORE_SECONDS
-
-    def _do_chores(self, storage: MirroredStorage) -> None:
-        # The Service is routed again and again, since a request of the last leader's may come late.
-        on_pods = [partial(chore, self._api, self._pod) for chore in (route_service, free_lost_pods)]
-        for chore in (partial(storage.catch_up), *on_pods):
-            try:
-                chore()
-            except Superseded:
-                raise
-            except ApiError as error:
-                get_logger().warning(f"{error}; trying again later")
 
     def _check(self) -> None:
         self._loop_seen = time.monotonic()
         if not self._lease.is_held:
             raise Superseded("the Lease has run out, or another controller has it")
+
+
+def _try(chore: Callable[[], None]) -> None:
+    try:
+        chore()
+    except Superseded:
+        raise
+    except ApiError as error:
+        get_logger().warning(f"{error}; trying again later")
