@@ -62,9 +62,10 @@ def test_a_member_that_has_just_joined_does_not_talk_the_next_cost_down():
     assert member.lost() == 8
 
 
-def test_an_epochs_short_last_batch_barely_moves_the_rate(monkeypatch):
+@pytest.mark.parametrize("commits", [[*enumerate([64] * 20 + [1])], [(0, 64), (0.25, 16)]], ids=["old", "joiner"])
+def test_an_epochs_short_last_batch_barely_moves_the_rate(monkeypatch, commits):
     telemetry = Telemetry()
-    for second, batch_size in enumerate([64] * 20 + [1]):
+    for second, batch_size in commits:
         monkeypatch.setattr("elf._client.telemetry.time.monotonic", lambda second=second: second)
         telemetry.record_commit(1)
         telemetry.record_step(samples_so_far=0, batch_size=batch_size, compute_seconds=1)

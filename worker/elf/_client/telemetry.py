@@ -43,7 +43,9 @@ class Telemetry:
         self._next_step_asked = min(self._next_step_asked, asked)
 
     def record_step(self, *, samples_so_far: int, batch_size: int, compute_seconds: float) -> None:
-        self._samples, self._batch_size = samples_so_far, _smooth(self._batch_size, batch_size)
+        self._samples = samples_so_far
+        if self._step_seconds:  # so that both averages begin with the same step
+            self._batch_size = _smooth(self._batch_size, batch_size)
         self._compute_seconds = _smooth(self._compute_seconds, compute_seconds)
 
     def record_times(self, data_seconds: float, wait_seconds: float, *, on_gpu: bool) -> None:
