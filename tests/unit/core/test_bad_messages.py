@@ -21,7 +21,9 @@ def test_unknown_fields_are_not_kept():
 @pytest.mark.parametrize("seed", range(3))
 def test_no_order_of_them_breaks_a_job_or_keeps_it_from_being_cleared(seed):
     dice, stages, switches = random.Random(seed), set(), 0
-    for _ in range(40):
+    for played in range(400):
+        if played >= 40 and stages == set(Stage):  # a finish is rare, and each new field changes the dice
+            break
         job, now = Job(JobRecord("job", "job"), 10, 0), 0.0
         for turn in range(150):
             known = [*job.names(), *job.names(), f"w{turn}"]
