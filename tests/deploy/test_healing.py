@@ -158,7 +158,8 @@ def test_an_upgrade_from_a_controller_without_a_standby_keeps_every_job(namespac
     # What was imported does not come back, even if the Lease has to be made again.
     namespace.run("kubectl", "delete", "lease", "elf")
     namespace.run("kubectl", "delete", "pod", "elf-0", "elf-1")
-    namespace.start_job(pods=2)  # whose Pod template cannot change
+    # Its Pod template cannot change, and that flag brings no default for a newer value.
+    namespace.run("helm", "upgrade", "train", ours / "elf-job", "--reuse-values", "--set=pods=2")
     namespace.await_members(2)
     assert job_info(namespace.address, "done").state == ""
 

@@ -208,8 +208,8 @@ class Job:
         if rejection := self._wait_list.rejection(hello, status):
             kind, reason = rejection
             self._outbox.dismiss(hello.worker, kind, reason)
-            if kind == pb.Dismissal.REFUSED:
-                self._outbox.event("refusal", "mismatch", reason, hello)
+            if cause := {pb.Dismissal.REFUSED: "mismatch", pb.Dismissal.FAILED: "job_failed"}.get(kind):
+                self._outbox.event("refusal", cause, reason, hello)
             return
         if self._wait_list.job_is_blank():
             record.set_description(dict(hello.description))

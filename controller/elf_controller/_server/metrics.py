@@ -57,7 +57,7 @@ _COUNTERS = {
             "unknown_generation",
         ],
     ),
-    "refusal": ("elf_refusals", "Workers that were not let in.", ["mismatch", "unreachable"]),
+    "refusal": ("elf_refusals", "Workers that were not let in.", ["mismatch", "unreachable", "job_failed"]),
 }
 
 Reading = tuple[str, dict[str, str], float]

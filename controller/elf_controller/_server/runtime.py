@@ -33,6 +33,9 @@ class JobRuntime:
         self._telemetry: dict[str, pb.Telemetry] = {}  # of those that are connected
         self._rendezvous: defaultdict[int, RendezvousStore] = defaultdict(RendezvousStore)
         self._stored_ballots = 0
+        # A leave becomes an event only when the leaver is done, which may be long after its pause.
+        self._lingering: dict[str, tuple[int, int]] = {}  # by name: the generation without it, and that one's step
+        self._generation = record.current.number
 
     @property
     def is_abandoned(self) -> bool:
@@ -98,14 +101,14 @@ class JobRuntime:
         record, effects, now = self.job.record, self.job.drain(), time.time()
         for event in effects.events:
             event.id, event.time = storage.next_event_id(), now
-            self.history.add_event(event, record.last_number + 1 if record.fence else record.current.number)
+            generation = record.last_number + 1 if record.fence else record.current.number
+            if event.kind in ("leave", "failure") and event.worker in self._lingering:
+                generation, event.step = self._lingering.pop(event.worker)
+            self.history.add_event(event, generation)
+        self._note_lingering()
         self._sample(now)
         is_running = record.stage is Stage.RUNNING
-        # A leave becomes an event only when the leaver is done, which may be long after its pause.
-        awaits_leaver = (
-            is_running and self.history.ledger.unsettled and len(record.members) > len(record.current.members)
-        )
-        charged = [] if awaits_leaver else self.history.settle(now if is_running else math.inf)
+        charged = [] if is_running and self._lingering else self.history.settle(now if is_running else math.inf)
         events = effects.events + charged
         has_moved = store_position and record.ballots != self._stored_ballots
         if effects.store or events or has_moved:
@@ -118,6 +121,16 @@ class JobRuntime:
         for generation in self._rendezvous.keys() - self.job.open_generations():
             self._rendezvous.pop(generation).close()
         return effects.events, [event for event in charged if event.HasField("lost_seconds")]
+
+    def _note_lingering(self) -> None:
+        record = self.job.record
+        if record.current.number != self._generation or record.stage is not Stage.RUNNING:
+            self._generation = record.current.number
+            self._lingering = {
+                name: self._lingering.get(name, (self._generation, record.step))
+                for worker, name in record.members.items()
+                if not record.has_rank(worker)
+            }
 
     def _sample(self, now: float) -> None:
         record = self.job.record

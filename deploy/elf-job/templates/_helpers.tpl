@@ -17,7 +17,7 @@ must leave them as they are. */}}
 
 {{- define "job.securityContext" -}}
 {{- $security := deepCopy (.Values.securityContext | default dict) }}
-{{- if .Values.rdma.ipcLock }}
+{{- if (.Values.rdma).ipcLock }}
 {{- $added := append (dig "capabilities" "add" list $security) "IPC_LOCK" | uniq }}
 {{- $security = mergeOverwrite $security (dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "add" $added)) }}
 {{- end }}
@@ -115,7 +115,7 @@ containers:
     {{- with .Values.gpusPerPod }}
     {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" .)) }}
     {{- end }}
-    {{- with .Values.rdma.devices }}
+    {{- with (.Values.rdma).devices }}
     {{- $resources = mergeOverwrite $resources (dict "limits" .) }}
     {{- end }}
     resources: {{ toJson $resources }}

@@ -121,6 +121,7 @@ def test_nothing_is_restarted_once_the_job_has_failed(script, flags, code):
 
 def test_a_hang_has_stopped_a_job_for_good_only_once_the_next_worker_is_turned_away(script):
     path = script("""
+        assert "CRASH" not in os.environ
         worker = join()
         if not worker.orders.HasField("dismissal"):
             worker.wait_for_rank().status.stuck = "train.py:1"
@@ -130,7 +131,7 @@ def test_a_hang_has_stopped_a_job_for_good_only_once_the_next_worker_is_turned_a
     """)
     with create_controller(lease=600) as controller:
         flags = ["-n", 1, "--controller", controller.address, "--job-failed-code", 3]
-        assert [elf("run", *flags, path).returncode for _ in range(2)] == [1, 3]
+        assert [elf("run", *flags, path, **env).returncode for env in ({}, {"CRASH": "1"}, {})] == [1, 1, 3]
 
 
 def test_an_earlier_finish_does_not_hide_a_broken_script(script):

@@ -150,9 +150,14 @@ def test_a_leave_gets_its_cost_however_late_the_leaver_goes(cluster):
     wait_until(lambda: cluster.job().lost_seconds)
     heard = time.monotonic()
     wait_until(lambda: cluster.job().step and time.monotonic() > heard + 2 * SETTLE_SECONDS)
+    cluster.spawn(linger_before_leaving)
+    join = wait_until(lambda: cluster.events("join")[2:])[0]
     assert not cluster.events("leave")
     leaver.resume()
-    assert [event.kind for event in wait_until(lambda: costs(cluster))] == ["leave"]
+    wait_until(lambda: len(costs(cluster)) == 2)
+    joined, left = costs(cluster)
+    assert (left.kind, joined.id) == ("leave", join.id)
+    assert left.lost_seconds != joined.lost_seconds and left.step < join.step
 
 
 class SlowData(Dataset):

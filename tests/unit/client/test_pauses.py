@@ -51,9 +51,9 @@ def test_an_evaluation_loses_only_its_wait():
 def test_a_slow_start_counts_behind_the_leaders_work_and_without_the_code_before_the_inner_loop():
     member = Member()
     member.round(2, 5, 2, outcome="transfer")
-    member.round(2, 5, 20, outcome="evaluation", kept=1)
+    member.round(2, 5, 20, outcome="evaluation", kept=16)
     member.round(2, 5, 38, kept=30)
-    assert member.lost() == 2 + 7
+    assert member.lost() == 2 + 4 + 7
 
 
 def test_a_member_that_has_just_joined_does_not_talk_the_next_cost_down():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from elf_controller._core.record import JobRecord
+from elf_controller._server.kubernetes.api import ApiError, Unavailable
 from elf_controller._server.kubernetes.state_import import import_state
 from elf_controller._server.kubernetes.stored_job import MAX_EVENTS, StoredJob, description_problem
 from elf_controller._server.storage import Storage
@@ -53,6 +54,24 @@ def test_a_state_file_is_imported_with_all_its_events(tmp_path):
     assert job == StoredJob("train", RECORD, tuple(events), {"a": "1"})
     later = pb.Event(id=len(events) + 1)
     assert job.updated(RECORD, [later], {}).events == (*events[1:], later)
+
+
+def test_live_jobs_are_imported_first_and_a_quota_does_not_keep_the_controller_from_starting(tmp_path):
+    with closing(Storage(tmp_path / "elf.db")) as storage:
+        storage.store(JobRecord("done", ""), [])
+        storage.store(JobRecord("live", "", members={"a": "a"}), [])
+    written, errors = [], [ApiError("exceeded quota"), None, Unavailable("no answer")]
+
+    def write(job, _):
+        if error := errors.pop():
+            raise error
+        written.append(job)
+
+    mirror = SimpleNamespace(claim_all=list, write=write)
+    with pytest.raises(Unavailable):
+        import_state(tmp_path / "elf.db", mirror)
+    import_state(tmp_path / "elf.db", mirror)
+    assert written == ["live"] and (tmp_path / "elf.db.imported").exists()
 
 
 @pytest.mark.parametrize(

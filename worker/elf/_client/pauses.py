@@ -58,7 +58,6 @@ class Pauses:
         if round_ is None:
             return
         if self._has_cold_joiners and not is_step:  # the pause lasts through their first step
-            self._open = round_._replace(kept_seconds=now - round_.began)
             return
         self._open, self._worked, self._has_cold_joiners = None, round_, False
         seconds = now - round_.began - round_.kept_seconds

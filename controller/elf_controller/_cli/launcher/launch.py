@@ -315,7 +315,7 @@ class _Launcher:
             return self._stopped_by
         if job.state == "failed":
             show_error(f"the job failed: {job.reason}")
-            return self._config.job_failed_code if self._has_failed_for_good(job) else 1
+            return self._config.job_failed_code if self._has_failed_for_good() else 1
         if any(ended.crashed for ended in self._gone):
             raise ElfError("workers crashed, and the job did not finish here; their output is above")
         if not job.state and not any(codes):
@@ -323,11 +323,10 @@ class _Launcher:
         self._log.warning("the workers have left, and the job has not finished", job=job.name, step=job.step)
         return max(LEFT[code] for code in codes)
 
-    def _has_failed_for_good(self, job: pb.JobInfo) -> bool:
+    def _has_failed_for_good(self) -> bool:
         """After a hang, say, the next worker resumes it if there is a checkpoint, and is turned away if not."""
-        was_turned_away = (self._job_at_start.state, self._job_at_start.generation) == ("failed", job.generation)
-        causes = [event.cause for event in self._events() if event.kind == "stop"]
-        return was_turned_away or causes[-1:] in (["crash_loop"], ["no_state"])
+        causes = [event.cause for event in self._events() if event.kind == "stop" or event.cause == "job_failed"]
+        return bool(causes) and causes[-1] in ("crash_loop", "no_state", "job_failed")
 
     def _events(self) -> list[pb.Event]:
         with suppress(ControllerError):  # another launcher's controller may have ended
