@@ -107,6 +107,7 @@ _STAND_INS = [
         SimpleNamespace(
             **{name: getattr(signal, name) for name in ("Signals", "SIGINT", "SIGTERM", "SIG_DFL")},
             signal=lambda number, handler: current_process().set_handler(number, handler),
+            getsignal=lambda number: current_process()._handlers.get(number),
             pthread_kill=lambda _thread, number: current_process().signal(number),
         ),
     ),

@@ -115,7 +115,13 @@ class TestBadMessages:
         dice = random.Random(0)
         bystander, rendezvous = wire.start("bystander")
         wire.put(rendezvous, "key", b"value")
-        before = wire.jobs("bystander"), wire.events("bystander")
+
+        def seen():
+            [job] = wire.jobs("bystander")
+            job.step_age_seconds, job.stalled = 0, False  # which move with the clock
+            return job, wire.events("bystander")
+
+        before = seen()
 
         def garbled(message):
             data = bytearray(message.SerializeToString())
@@ -139,7 +145,7 @@ class TestBadMessages:
                     assert error.code().name != "UNKNOWN" or "DecodeError" in error.details()
             assert len(wire.jobs()) > 10
 
-        assert (wire.jobs("bystander"), wire.events("bystander")) == before
+        assert seen() == before
         assert wire.get(rendezvous, "key")[0].value == b"value"
         bystander.say(**RUNNING | {"phase": pb.Status.ENDED})
         assert bystander.orders().verdict.leader
