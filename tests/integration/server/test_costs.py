@@ -185,8 +185,9 @@ def train_unevenly(actor, data=0, inside=0, after=0):
 
 @pytest.mark.parametrize(("place", "figure"), [("data", "data"), ("inside", "compute"), ("after", "compute")])
 def test_the_slow_member_and_what_it_is_slow_at(any_cluster, place, figure):
+    delay = 0.5 if "cuda" in str(any_cluster.device) else 0.1  # other tests take turns on the GPU
     any_cluster.spawn(train_unevenly, name="quick", initial_workers=2)
-    any_cluster.spawn(train_unevenly, name="slow", initial_workers=2, **{place: 0.1})
+    any_cluster.spawn(train_unevenly, name="slow", initial_workers=2, **{place: delay})
     wait_until(lambda: any_cluster.job().step > 15)
 
     def largest(worker):
@@ -199,4 +200,4 @@ def test_the_slow_member_and_what_it_is_slow_at(any_cluster, place, figure):
         "quick": ("wait", False),
         "slow": (figure, True),
     }
-    assert getattr(workers["slow"], f"{figure}_seconds") > 0.08
+    assert getattr(workers["slow"], f"{figure}_seconds") > 0.8 * delay

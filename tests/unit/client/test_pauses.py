@@ -71,3 +71,15 @@ def test_an_epochs_short_last_batch_barely_moves_the_rate(monkeypatch, commits):
         telemetry.record_step(samples_so_far=0, batch_size=batch_size, compute_seconds=1)
     monkeypatch.undo()
     assert telemetry.samples_per_second == pytest.approx(64, rel=0.1)
+
+
+def test_a_wait_leaves_out_the_gpus_own_work_in_that_step_and_not_a_cold_first_one(monkeypatch):
+    telemetry = Telemetry()
+    for second, gpu_seconds in enumerate([60, 0.25, 0.25]):
+        monkeypatch.setattr("elf._client.telemetry.time.monotonic", lambda second=second: second)
+        telemetry.record_commit(1)
+        telemetry.record_step(samples_so_far=0, batch_size=1, compute_seconds=gpu_seconds)
+        if second:
+            telemetry.record_times(0, 0.875, gpu_seconds=gpu_seconds)
+    monkeypatch.undo()
+    assert telemetry.snapshot().wait_seconds == 0.75

@@ -10,7 +10,7 @@ from elf_proto import elf_pb2 as pb
 from elf_proto._limits import MAX_LIST_ENTRIES, MAX_STACK_BYTES
 
 _WAITS = ("elf._comm.", "elf._client.")
-_PLUMBING = (*_WAITS, "elf._base.", "elf_controller.", "elf_proto.", "grpc.", "tqdm.")
+_PLUMBING = (*_WAITS, "elf._base.", "elf_controller.", "elf_proto.", "grpc.", "pynvml.", "tqdm.")
 _WAITING = "(waiting for other members or the controller)"
 
 

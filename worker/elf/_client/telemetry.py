@@ -17,6 +17,7 @@ class Telemetry:
         self._samples = self._phase_end = 0
         self._loss: float | None = None
         self._batch_size = self._step_seconds = self._compute_seconds = 0.0
+        self._last_step_seconds = 0.0
         self._data_seconds: float | None = None
         self._wait_seconds: float | None = None
         self._checkpointed_at: float | None = None
@@ -34,7 +35,7 @@ class Telemetry:
         if self._last_commit:
             then, generation_then = self._last_commit
             if generation == generation_then:
-                self._step_seconds = _smooth(self._step_seconds, now - then)
+                self._step_seconds, self._last_step_seconds = _smooth(self._step_seconds, now - then), now - then
             else:
                 self._pause = (now - then, generation)
         self._last_commit, self._next_step_asked = (now, generation), math.inf
@@ -48,11 +49,11 @@ class Telemetry:
             self._batch_size = _smooth(self._batch_size, batch_size)
         self._compute_seconds = _smooth(self._compute_seconds, compute_seconds)
 
-    def record_times(self, data_seconds: float, wait_seconds: float, *, on_gpu: bool) -> None:
+    def record_times(self, data_seconds: float, wait_seconds: float, *, gpu_seconds: float) -> None:
+        """The host may have waited for others while its own GPU was still at work, which is not counted."""
+        wait_seconds = min(wait_seconds, max(0.0, self._last_step_seconds - gpu_seconds))
         self._data_seconds = _smooth(self._data_seconds, data_seconds)
         self._wait_seconds = _smooth(self._wait_seconds, wait_seconds)
-        if on_gpu:  # the host may have waited for others while its own GPU was still at work
-            self._wait_seconds = min(self._wait_seconds, max(0.0, self._step_seconds - self._compute_seconds))
 
     def record_phase_end(self, step: int) -> None:
         self._phase_end = step

@@ -34,7 +34,8 @@ class ProgressReporter:
             samples_so_far=source.samples, batch_size=batch_size, compute_seconds=result.compute_seconds
         )
         if seconds := times.take(round_.group):
-            self._telemetry.record_times(*seconds, on_gpu=round_.group.device.type == "cuda")
+            on_gpu = round_.group.device.type == "cuda"
+            self._telemetry.record_times(*seconds, gpu_seconds=result.compute_seconds if on_gpu else 0)
         steps, metrics, workers = source.step, result.metrics, round_.world_size
         now, last = time.monotonic(), steps == source.total_steps
         if now - self._updated < _UPDATE_SECONDS and not last:
