@@ -299,6 +299,7 @@ def a_leavers_loop_ends_quietly(patch):
 
 @bug
 @of_replicas(2)
+@needs("phases")
 def siblings_do_not_meet_before_a_pass(patch):
     patch.setattr(ReplicaSession, "meet_siblings", lambda *_: None)
 

@@ -24,7 +24,8 @@ class Replica:
         self._counts[process] += 1
         posted = self._calls[self._counts[process]]
         posted[process.shard] = call, value
-        require(all(each == call for each, _ in posted.values()), f"siblings are in different collectives: {posted}")
+        calls = {each for each, _ in posted.values()}
+        require(calls == {call}, f"siblings are in different collectives: {sorted(calls)}")
         wake(self._waiters)
 
         def is_hopeless():
