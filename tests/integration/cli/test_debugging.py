@@ -54,7 +54,8 @@ def test_stacks_show_the_member_that_hangs(any_cluster, monkeypatch, capsys):
         return [(each["thread"], sorted(each["workers"])) for each in json.loads(stacks("--json")[1])["stacks"]]
 
     wait_until(lambda: folded() == [("", ["w1"]), ("", ["w0", "w2", "w3"]), ("uploader \x1b[2J", ["w1"])])
-    assert (shown := stacks()[1]).count("\n\n") == 2, shown
+    shown = stacks()[1]
+    assert shown.count("\n\n") == 2, shown
     hanging, waiting, uploader = shown.split("\n\n")
     assert hanging.startswith("default  1 worker: w1\n") and " in read_a_lost_file\n" in hanging
     assert waiting.startswith("default  3 workers: w0, w2, w3\n") and "(waiting for other members" in waiting
