@@ -25,6 +25,7 @@ class _Poll(NamedTuple):
 class Viewers:
     def __init__(self) -> None:
         self.closing = False
+        self.run_error = ""  # with which the `elf run` that owns this controller ends
         self._polls: dict[str, _Poll] = {}  # each page's last, oldest first
 
     def note_poll(self, page: str, connection: socket.socket) -> None:

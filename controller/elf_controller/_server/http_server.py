@@ -33,13 +33,12 @@ _LINE_BYTES = 1 << 16  # a browser sends the cookies of every other server on lo
 
 @asynccontextmanager
 async def serve_http(
-    address: Address, manager: JobManager, auth: TokenAuth, tls: ssl.SSLContext | None
+    address: Address, manager: JobManager, viewers: Viewers, auth: TokenAuth, tls: ssl.SSLContext | None
 ) -> AsyncIterator[Address]:
     """Serves on the running loop, and gives the address that it has bound."""
     # Nothing about requests is logged: the page makes one a second, and someone may paste a token into a URL.
     silent = logging.Logger(__name__)
     silent.disabled = True
-    viewers = Viewers()
     runner = web.AppRunner(
         _Handlers(manager, auth, viewers, loopback_only=auth.is_open and address.is_loopback).application(),
         access_log=None,
@@ -120,7 +119,7 @@ class _Handlers:
     async def _data(self, request: web.Request) -> web.Response:
         if (page := request.query.get("page")) and request.transport:
             self._viewers.note_poll(page, request.transport.get_extra_info("socket"))
-        data = dashboard(self._manager.jobs, request.query.get("job", ""), closing=self._viewers.closing)
+        data = dashboard(self._manager.jobs, request.query.get("job", ""), self._viewers)
         return _response("application/json", await asyncio.to_thread(lambda: json.dumps(to_jsonable(data)).encode()))
 
     async def _metrics(self, _request: web.Request) -> web.Response:

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, closing, suppress
 
+from elf_controller._server.dashboard_viewers import Viewers
 from elf_controller._server.grpc_server import serve_grpc
 from elf_controller._server.manager import JobManager, Takeover
 from elf_controller._server.settings import Settings
@@ -23,6 +24,7 @@ class Server:
         self.address = ""
         self.http_address: str | None = None
         self._settings, self._takeover = settings, takeover
+        self._viewers = Viewers()
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="elf-controller", daemon=True)
@@ -37,6 +39,10 @@ class Server:
     def error(self) -> BaseException | None:
         """Why it has stopped by itself, if it has."""
         return self._ended.exception() if self._ended.done() else None
+
+    def show_run_error(self, message: str) -> None:
+        """On the dashboard. No job's state tells of a script that fails before its start or after its finish."""
+        self._viewers.run_error = message
 
     def wait(self) -> None:
         """Until it has stopped. Raises why, if it was not asked to."""
@@ -71,7 +77,7 @@ class Server:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(_wind_up)
             if settings.http:
-                http = serve_http(settings.http, self._manager, settings.auth, tls.http if tls else None)
+                http = serve_http(settings.http, self._manager, self._viewers, settings.auth, tls.http if tls else None)
                 self.http_address = str(await stack.enter_async_context(http))
             grpc = serve_grpc(settings.listen, self._manager, settings.auth, tls.grpc if tls else None)
             self.address = str(await stack.enter_async_context(grpc))

@@ -66,6 +66,27 @@ def test_the_page_says_how_elf_run_ended(browser, tmp_path, ending, code, state,
         assert run.wait() == code
     browser.expect("#connection", "the controller has shut down")
     assert words in headline(browser, state)
+    assert bool(browser.texts("#run-error")) == (state == "stopped" and code == 1)
+
+
+@pytest.mark.parametrize(
+    ("beginning", "words"),
+    [("join().finish()", "its result may be missing"), ("pass", "workers crashed")],
+    ids=["after the finish", "before the start"],
+)
+def test_the_page_tells_of_an_error_that_only_elf_run_has_seen(browser, tmp_path, beginning, words):
+    body = f"""
+        await_file("end")
+        {beginning}
+        raise OSError("<b>the disk is full</b>")
+    """
+    with start_run(tmp_path, body) as run:
+        browser.open(run.expect(r"dashboard=(\S+)")[0])
+        browser.expect("#connection", "live")
+        (tmp_path / "end").touch()
+        assert run.wait() == 1
+        error = run.expect(f"elf: (.*{words}.*)")[0]
+    browser.expect("#run-error", f"elf run ended with an error: {error}")
 
 
 def test_the_page_keeps_the_ending_until_a_controller_is_back(browser):

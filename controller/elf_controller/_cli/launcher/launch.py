@@ -79,7 +79,7 @@ def launch(config: LaunchConfig, controller: Server | str) -> int:
         try:
             return launcher.run()
         except (ElfError, OSError) as error:
-            show_error(str(error))  # here, since outside `output` it could block for ever
+            launcher.report(str(error))  # here, since outside `output` it could block for ever
             return 1
 
 
@@ -130,6 +130,11 @@ class _Launcher:
         if self._own:
             self._serve_added_workers()
         return self._exit_code()
+
+    def report(self, error: str) -> None:
+        show_error(error)
+        if self._own:
+            self._own.show_run_error(error)
 
     def close(self) -> None:
         self._placement.seats.close()
@@ -305,7 +310,7 @@ class _Launcher:
         # A job that had finished before we came says nothing about a script that crashed on its first line.
         if job.state == "finished" and (self._job_at_start.state != "finished" or 0 in codes):
             if problem := self._result.problem(job, self._events):
-                show_error(problem)
+                self.report(problem)
                 return self._stopped_by or 1
             self._log.info("the job finished", job=job.name, step=job.step)
             return 0

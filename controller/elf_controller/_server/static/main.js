@@ -32,6 +32,8 @@ function show() {
   const words = {live: "live", closed: "the controller has shut down", lost: trouble}[contact];
   document.body.classList.toggle("stale", contact !== "live");
   fill("connection", html("span", {class: {live: "soft", closed: "dot soft", lost: "dot bad"}[contact]}, words));
+  byId("run-error").hidden = !data?.run_error;
+  fill("run-error", data?.run_error ? `elf run ended with an error: ${data.run_error}` : "");
 
   // For a job that it does not have, the controller answers with another.
   const job = data?.job && data.job.name === chosenJob() ? {...data, ...data.job} : null;
