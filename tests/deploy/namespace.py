@@ -77,10 +77,10 @@ class Namespace:
         endless.assert_as_in_one_process(self.folder / "shared/train", step)
         assert "failed" not in self.job("train")["status"]
 
-    def info(self):
+    def info(self, job="train"):
         """Empty while no controller answers."""
         with suppress(Unreachable):
-            return job_info(self.address, "train")
+            return job_info(self.address, job)
         return pb.JobInfo()
 
     def events(self, *kinds):
@@ -110,6 +110,12 @@ class Namespace:
 
     def get(self, path, api="api/v1"):
         return self._plane.request("GET", f"/{api}/namespaces/{self.name}/{path}")
+
+    def limit_configmaps(self, most, used=0):
+        """No quota controller runs here to fill the status in."""
+        self.run("kubectl", "create", "quota", "few", f"--hard=configmaps={most}")
+        status = {"hard": {"configmaps": str(most)}, "used": {"configmaps": str(used)}}
+        self._plane.request("PATCH", f"/api/v1/namespaces/{self.name}/resourcequotas/few/status", {"status": status})
 
     def evict(self, pod):
         """What `kubectl drain` does to each Pod."""

@@ -135,11 +135,38 @@ def test_a_job_is_not_harmed_by_drains_or_an_outage_of_the_api_server(namespace)
     namespace.finish()
 
 
-def test_an_upgrade_from_a_controller_without_a_standby_keeps_every_job(namespace, tmp_path):
-    released, ours = Release(ARCHIVES["9c6c927"], tmp_path / "released").folder, namespace.charts
+def start_controller_without_a_standby(namespace, folder):
+    """Returns its release's charts."""
+    released, ours = Release(ARCHIVES["9c6c927"], folder / "released").folder, namespace.charts
     namespace.kubelet.images["elf:old"] = ":".join(str(released / part) for part in ("proto", "controller", "worker"))
     namespace.charts = released / "deploy"
     namespace.start_controller(image="elf:old", lease=60)
+    namespace.charts = ours
+    return released / "deploy"
+
+
+def test_a_quota_leaves_a_finished_job_out_of_an_upgrade_until_it_is_imported_again(namespace, tmp_path):
+    start_controller_without_a_standby(namespace, tmp_path)
+    with FakeWorker(namespace.address, "a", "done") as worker:
+        worker.finish()
+    namespace.start_job(pods=1)
+    members = namespace.await_members(1)
+    namespace.limit_configmaps(1)
+    namespace.start_controller(lease=60)
+    assert (namespace.await_members(1), job_info(namespace.address, "done").state) == (members, "")
+    namespace.finish()
+
+    namespace.run("kubectl", "delete", "quota", "few")
+    (kept := namespace.folder / "state-elf-0" / "elf.db.imported").rename(kept.with_suffix(""))
+    namespace.run("kubectl", "delete", "pod", "elf-0")
+    namespace.wait(lambda: namespace.info("done").state == "finished", "the import")
+    namespace.await_controller()
+    assert namespace.info().state == "finished"
+
+
+def test_an_upgrade_from_a_controller_without_a_standby_keeps_every_job(namespace, tmp_path):
+    released, ours = start_controller_without_a_standby(namespace, tmp_path), namespace.charts
+    namespace.charts = released
     namespace.start_job(pods=1)
     members = namespace.await_members(1)
     with FakeWorker(namespace.address, "a", "done") as worker:

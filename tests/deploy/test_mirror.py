@@ -5,6 +5,7 @@ No Lease is involved: each earlier term here goes on as one would whose host was
 
 import random
 from contextlib import ExitStack, closing
+from unittest import mock
 
 import grpc
 import pytest
@@ -109,6 +110,17 @@ def test_the_position_the_history_and_the_events_outlast_a_term(begin_term):
     assert (new.events("train", 0), new.next_event_id()) == ([pb.Event(id=41, kind="join")], 42)
 
 
+def test_jobs_whose_events_were_numbered_apart_keep_them_all(begin_term):
+    terms = {"first": begin_term(), "second": begin_term()}
+    for job, term in terms.items():
+        term.store(JobRecord(job, ""), [pb.Event(id=1, job=job, kind="start"), pb.Event(id=2, job=job, kind="join")])
+    (new := begin_term()).catch_up()
+    assert {job: [(event.job, event.kind) for event in new.all_events(job)] for job in terms} == {
+        job: [(job, "start"), (job, "join")] for job in terms
+    }
+    assert begin_term().events("", 0) == new.events("", 0)
+
+
 def test_the_largest_job_fits_at_the_cost_of_its_older_events(begin_term):
     record = JobRecord("train", "", description={"config": noise(700_000)})
     assert not description_problem(record.description)
@@ -131,14 +143,15 @@ def test_a_job_that_could_not_be_stored_is_turned_away(begin_term):
             other.wait_for_rank()
 
 
-def test_a_quota_turns_a_new_job_away_and_leaves_the_others_alone(plane, namespace, begin_term):
+def test_a_quota_turns_a_new_job_away_and_leaves_the_others_alone(namespace, api, begin_term):
     storage = begin_term()
     storage.store(JobRecord("train", ""), [])
-    namespace.run("kubectl", "create", "quota", "few", "--hard=configmaps=1")
-    status = {"hard": {"configmaps": "1"}, "used": {"configmaps": "1"}}
-    plane.request("PATCH", f"/api/v1/namespaces/{namespace.name}/resourcequotas/few/status", {"status": status})
+    namespace.limit_configmaps(1, used=1)
     until(lambda: "exceeded quota" in (storage.refusal("another", {}) or ""))
     assert storage.refusal("train", {}) is None
+    with mock.patch.object(api, "create", wraps=api.create) as create:
+        assert all(storage.refusal("another", {}) for _ in range(100))
+    assert create.call_count <= 1
 
 
 def test_an_unreadable_job_is_turned_away_until_it_is_deleted(namespace, api, begin_term):
@@ -150,7 +163,7 @@ def test_an_unreadable_job_is_turned_away_until_it_is_deleted(namespace, api, be
     assert numbers(new) == {"train": 1}
     assert new.refusal("newer", {}) == f"the ConfigMap {name} has format 2, which needs a newer release of elf"
     api.delete(f"configmaps/{name}")
-    assert new.refusal("newer", {}) is None
+    until(lambda: new.refusal("newer", {}) is None)
     new.store(JobRecord("newer", "", last_number=2), [])
     assert numbers(begin_term()) == {"newer": 2, "train": 1}
 

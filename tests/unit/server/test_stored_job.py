@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from elf_controller._core.record import JobRecord
+from elf_controller._core.record import JobRecord, Stage
 from elf_controller._server.kubernetes.api import ApiError, Unavailable
 from elf_controller._server.kubernetes.state_import import import_state
 from elf_controller._server.kubernetes.stored_job import MAX_EVENTS, StoredJob, description_problem
@@ -49,7 +49,7 @@ def test_a_state_file_is_imported_with_all_its_events(tmp_path):
     with closing(Storage(tmp_path / "elf.db")) as storage:
         storage.store(JobRecord.from_json(RECORD), events, {"a": "1"})
     written = {}
-    import_state(tmp_path / "elf.db", SimpleNamespace(claim_all=list, write=written.__setitem__))
+    import_state(tmp_path / "elf.db", SimpleNamespace(claim_all=list, name=str, write=written.__setitem__))
     job = read(written["train"])
     assert job == StoredJob("train", RECORD, tuple(events), {"a": "1"})
     later = pb.Event(id=len(events) + 1)
@@ -58,8 +58,8 @@ def test_a_state_file_is_imported_with_all_its_events(tmp_path):
 
 def test_live_jobs_are_imported_first_and_a_quota_does_not_keep_the_controller_from_starting(tmp_path):
     with closing(Storage(tmp_path / "elf.db")) as storage:
-        storage.store(JobRecord("done", ""), [])
-        storage.store(JobRecord("live", "", members={"a": "a"}), [])
+        storage.store(JobRecord("done", "", stage=Stage.FINISHED, members={"a": "a"}), [])
+        storage.store(JobRecord("live", "", stage=Stage.RUNNING, members={"a": "a"}), [])
     written, errors = [], [ApiError("exceeded quota"), None, Unavailable("no answer")]
 
     def write(job, _):
@@ -67,11 +67,26 @@ def test_live_jobs_are_imported_first_and_a_quota_does_not_keep_the_controller_f
             raise error
         written.append(job)
 
-    mirror = SimpleNamespace(claim_all=list, write=write)
+    mirror = SimpleNamespace(claim_all=list, name=str, write=write)
     with pytest.raises(Unavailable):
         import_state(tmp_path / "elf.db", mirror)
     import_state(tmp_path / "elf.db", mirror)
     assert written == ["live"] and (tmp_path / "elf.db.imported").exists()
+
+
+def test_only_what_is_newer_in_the_file_replaces_a_configmap(tmp_path):
+    def mirrored(job, time):
+        stored = StoredJob(job, JobRecord(job, "").to_json(), (pb.Event(id=1, time=time),))
+        return stored.to_content() | {"metadata": {"name": job}}
+
+    found = [mirrored("older", 1), mirrored("same", 2), mirrored("newer", 3)]
+    found.append(mirrored("of a newer release", 1) | {"data": {"format": "2"}})
+    with closing(Storage(tmp_path / "elf.db")) as storage:
+        for each in found:
+            storage.store(JobRecord(each["metadata"]["name"], ""), [pb.Event(time=2)])
+    written = {}
+    import_state(tmp_path / "elf.db", SimpleNamespace(claim_all=lambda: found, name=str, write=written.__setitem__))
+    assert list(written) == ["older"]
 
 
 @pytest.mark.parametrize(

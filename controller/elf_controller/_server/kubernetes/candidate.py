@@ -63,10 +63,12 @@ class Candidate:
 
     def _begin(self) -> None:
         """Nobody may lead beside a controller that runs alone, or before its jobs are imported."""
-        if runs_alone(self._api, self._pod.peer):
+        file = Path(self._state_file) if self._state_file and self._pod.ordinal == 0 else None
+        if file and file.exists():
+            self._lease.delete()  # a peer that has it stops, and waits for this Pod to make the next
+            import_state(file, Mirror(self._api, self._pod.controller))
+        elif runs_alone(self._api, self._pod.peer):
             self._lease.delete()  # one that a rollback has left
-        if self._state_file and self._pod.ordinal == 0:
-            import_state(Path(self._state_file), Mirror(self._api, self._pod.controller))
         self._has_begun = True
 
     def _contend(self) -> None:

@@ -5,10 +5,11 @@ Format 1 has `format` and `job` under `data`. Under `binaryData`, each compresse
 """
 
 import base64
+import copy
 import json
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from google.protobuf.message import DecodeError
@@ -34,6 +35,16 @@ class StoredJob:
     record: str  # as JSON, which does not change under another thread's hands
     events: tuple[pb.Event, ...] = ()
     history: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def last_event_time(self) -> float:
+        return self.events[-1].time if self.events else 0.0
+
+    def renumbered(self, ids: Iterator[int]) -> "StoredJob":
+        events = copy.deepcopy(self.events)
+        for event in events:
+            event.id = next(ids)
+        return replace(self, events=events)
 
     def updated(self, record: str, events: Sequence[pb.Event], history: Mapping[str, str]) -> "StoredJob":
         """An event replaces the one that has its id. A job that was imported with more events keeps that many."""
