@@ -57,6 +57,8 @@ class History:
         self.moved_at = 0.0  # the time of its newest step, start or resume
         self._step, self._step_seconds = 0, 0.0
         self.ledger, self._charges = Ledger(), Charges()
+        # A leave becomes an event only when the leaver is done, which may be long after its pause.
+        self.lingering: dict[str, tuple[int, int]] = {}  # by name: the generation without it, and that one's step
         self._counts: Counter[tuple[str, str]] = Counter()
         self._pauses = [0] * len(PAUSE_BUCKETS)
         self._paused_seconds = 0.0
@@ -137,6 +139,7 @@ class History:
         figures = {key: getattr(self, name) for key, name in _FIGURES.items()} | {
             "events": [[*key, count] for key, count in self._counts.items()],
             "ledger": vars(self.ledger),
+            "lingering": self.lingering,
             "lost_seconds": self._charges.seconds,
             "uncharged": [(generation, event.id) for generation, event in self._charges.waiting],
         }
@@ -146,6 +149,7 @@ class History:
         for key, name in _FIGURES.items():
             setattr(self, name, figures[key])
         self._counts.update({(kind, cause): count for kind, cause, count in figures["events"]})
+        self.lingering = figures.get("lingering", {})  # the first files of format 2 lack it
         waiting = [(generation, events[number]) for generation, number in figures["uncharged"] if number in events]
         self.ledger, self._charges = Ledger(**figures["ledger"]), Charges(waiting, figures["lost_seconds"])
 

@@ -54,6 +54,7 @@ _COUNTERS = {
             "breaks_group",
             "gpu",
             "no_state",
+            "replica",
             "unknown_generation",
         ],
     ),

@@ -33,8 +33,6 @@ class JobRuntime:
         self._telemetry: dict[str, pb.Telemetry] = {}  # of those that are connected
         self._rendezvous: defaultdict[int, RendezvousStore] = defaultdict(RendezvousStore)
         self._stored_ballots = 0
-        # A leave becomes an event only when the leaver is done, which may be long after its pause.
-        self._lingering: dict[str, tuple[int, int]] = {}  # by name: the generation without it, and that one's step
         self._generation = record.current.number
 
     @property
@@ -102,13 +100,13 @@ class JobRuntime:
         for event in effects.events:
             event.id, event.time = storage.next_event_id(), now
             generation = record.last_number + 1 if record.fence else record.current.number
-            if event.kind in ("leave", "failure") and event.worker in self._lingering:
-                generation, event.step = self._lingering.pop(event.worker)
+            if event.kind in ("leave", "failure") and event.worker in self.history.lingering:
+                generation, event.step = self.history.lingering.pop(event.worker)
             self.history.add_event(event, generation)
         self._note_lingering()
         self._sample(now)
         is_running = record.stage is Stage.RUNNING
-        charged = [] if is_running and self._lingering else self.history.settle(now if is_running else math.inf)
+        charged = [] if is_running and self.history.lingering else self.history.settle(now if is_running else math.inf)
         events = effects.events + charged
         has_moved = store_position and record.ballots != self._stored_ballots
         if effects.store or events or has_moved:
@@ -126,8 +124,8 @@ class JobRuntime:
         record = self.job.record
         if record.current.number != self._generation or record.stage is not Stage.RUNNING:
             self._generation = record.current.number
-            self._lingering = {
-                name: self._lingering.get(name, (self._generation, record.step))
+            self.history.lingering = {
+                name: self.history.lingering.get(name, (self._generation, record.step))
                 for worker, name in record.members.items()
                 if not record.has_rank(worker)
             }

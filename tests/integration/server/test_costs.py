@@ -145,7 +145,8 @@ def linger_before_leaving(actor):
                 pause(actor, trainer)
 
 
-def test_a_leave_gets_its_cost_however_late_the_leaver_goes(cluster):
+def test_a_leave_gets_its_cost_however_late_the_leaver_goes(standing):
+    controller, cluster = standing()
     _, leaver = cluster.start(linger_before_leaving, [{}, {("after", 3): leave}])
     wait_until(lambda: cluster.job().lost_seconds)
     heard = time.monotonic()
@@ -153,6 +154,8 @@ def test_a_leave_gets_its_cost_however_late_the_leaver_goes(cluster):
     cluster.spawn(linger_before_leaving)
     join = wait_until(lambda: cluster.events("join")[2:])[0]
     assert not cluster.events("leave")
+    controller.kill()
+    controller.start()
     leaver.resume()
     wait_until(lambda: len(costs(cluster)) == 2)
     joined, left = costs(cluster)
