@@ -7,11 +7,14 @@ import signal
 import socket
 import sys
 from contextlib import closing
+from functools import partial
+from unittest import mock
 
 import pytest
 
 from elf_controller import create_controller
 from elf_controller._cli.launcher import launch
+from elf_proto import elf_pb2 as pb
 from elf_proto._errors import ControllerError
 from support.launching import OWN
 from support.operating import Background, FakeWorker, elf, is_alive, job_info, until
@@ -132,6 +135,29 @@ def test_a_hang_has_stopped_a_job_for_good_only_once_the_next_worker_is_turned_a
     with create_controller(lease=600) as controller:
         flags = ["-n", 1, "--controller", controller.address, "--job-failed-code", 3]
         assert [elf("run", *flags, path, **env).returncode for env in ({}, {"CRASH": "1"}, {})] == [1, 1, 3]
+
+
+@pytest.mark.parametrize(("ending", "wait", "code"), [("returns", 600, 1), ("stays away", 0.1, 3), ("left", 600, 3)])
+def test_a_job_has_not_stopped_for_good_while_its_state_may_come_back(script, ending, wait, code):
+    path = script("""
+        worker = join()
+        until(lambda: worker.orders.HasField("dismissal"))
+        sys.exit(1)
+    """)
+    with create_controller(lease=2) as controller:
+        with FakeWorker(controller.address, "holder") as holder:
+            holder.wait_for_rank().report(step=5)
+            until(lambda: job_info(controller.address).step == 5)
+            if ending == "left":
+                holder.quit()
+        until(lambda: job_info(controller.address).state == "interrupted")
+        flags = ["--controller", controller.address, "--job-failed-code", 3, "--controller-wait", wait]
+        with Background("run", "-n", 1, *flags, path) as run:
+            if ending == "returns":
+                run.expect("for a lost worker to come back")
+                with mock.patch.object(pb, "Hello", partial(pb.Hello, can_resume=True, held_step=5)):
+                    FakeWorker(controller.address, "holder").wait_for_rank().close()
+            assert run.wait() == code
 
 
 def test_an_earlier_finish_does_not_hide_a_broken_script(script):

@@ -13,7 +13,7 @@ from typing import Any
 
 from elf_controller._cli.client import AdminClient, NotFound, Unreachable, checked_name
 from elf_controller._cli.display import show_error
-from elf_controller._cli.launcher import host
+from elf_controller._cli.launcher import host, stops
 from elf_controller._cli.launcher.output import Output
 from elf_controller._cli.launcher.processes import LEFT, Exit, Processes
 from elf_controller._cli.launcher.replica import ALONE, Replica
@@ -329,9 +329,19 @@ class _Launcher:
         return max(LEFT[code] for code in codes)
 
     def _has_failed_for_good(self) -> bool:
-        """After a hang, say, the next worker resumes it if there is a checkpoint, and is turned away if not."""
-        causes = [event.cause for event in self._events() if event.kind == "stop" or event.cause == "job_failed"]
-        return bool(causes) and causes[-1] in ("crash_loop", "no_state", "job_failed")
+        """A scheduler that hears so ends every worker, so one that is only cut off first gets time to come back."""
+        config, events = self._config, self._events()
+        if config.job_failed_code == 1 or not stops.is_for_good(events):
+            return False
+        if not stops.holder_may_return(events):
+            return True
+        self._log.warning(f"waiting {config.controller_wait:g} s for a lost worker to come back with the job's state")
+        deadline = time.monotonic() + config.controller_wait
+        while not self._stopping and (state := self._job().state) in ("failed", ""):
+            if time.monotonic() >= deadline:
+                return state == "failed"
+            time.sleep(_CHECK_SECONDS)
+        return False
 
     def _events(self) -> list[pb.Event]:
         with suppress(ControllerError):  # another launcher's controller may have ended
