@@ -29,11 +29,6 @@ def needs(*kinds):
     return lambda plant: setattr(plant, "needs", set(kinds)) or plant
 
 
-def first_shows_at(seed):
-    """For a bug that one run in a thousand shows. A change to the simulated code can move that seed."""
-    return lambda plant: setattr(plant, "first_seed", seed) or plant
-
-
 def of_replicas(size):
     return lambda plant: setattr(plant, "replica_size", size) or plant
 
@@ -304,7 +299,6 @@ def a_leavers_loop_ends_quietly(patch):
 
 @bug
 @of_replicas(2)
-@first_shows_at(822)
 def siblings_do_not_meet_before_a_pass(patch):
     patch.setattr(ReplicaSession, "meet_siblings", lambda *_: None)
 

@@ -38,6 +38,10 @@ class Replica:
         sleep(process.world.short_delay())
         return [posted[shard][1] for shard in range(self.size)]
 
+    def waits_for(self, process):
+        """Whether a live sibling is in a collective that `process` has not come to."""
+        return any(each.alive and self._counts[each] > self._counts[process] for each in self.processes)
+
     def on_exit(self):
         wake(self._waiters)
 

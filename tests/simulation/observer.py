@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from greenlet import getcurrent
 
+from elf._comm.siblings import Siblings
 from elf._protocol.member import Member, Position
 from elf._state.manager import StateManager
 from elf_proto import elf_pb2 as pb
@@ -132,6 +133,16 @@ class ObservedMember(Member):
             self._say("quits", failure or "")
             self._referee.quitting(self._process)
         super().quit(failure)
+
+
+class ObservedSiblings(Siblings):
+    def exchange(self, word):
+        """A replica may be lost in any storm, so the deadlock that would lose it is checked itself."""
+        was_whole, process = not self.error, current_process()
+        said = super().exchange(word)
+        if was_whole and "in time" in (self.error or "") and not word.startswith("quitting"):
+            require(not process.replica.waits_for(process), f"a process waits at {word!r} for one that waits in FSDP")
+        return said
 
 
 class ObservedStateManager(StateManager):

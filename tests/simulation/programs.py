@@ -68,21 +68,22 @@ def _between_phases(weight, settings):
 
 
 @functools.cache
-def _plain_state(phases, phase):
+def _plain_state(batch_size, phases, phase):
     """Weights, momentum and rate of one plain process that is in `phase`, after a step in each of `phases`."""
     if phase > (phases[-1] if phases else 0):
-        weight, momentum, rate = _plain_state(phases, phase - 1)
+        weight, momentum, rate = _plain_state(batch_size, phases, phase - 1)
         return weight * 0.9, momentum, rate * 0.5
     if not phases:
         return torch.ones(WIDTH, dtype=torch.float64), 0, 0.01
-    weight, momentum, rate = _plain_state(phases[:-1], phase)
-    x = (DATA.split(BATCH_SIZE) * MOST_STEPS)[phases.count(phase) - 1]
+    weight, momentum, rate = _plain_state(batch_size, phases[:-1], phase)
+    x = (DATA.split(batch_size) * MOST_STEPS)[phases.count(phase) - 1]
     momentum = 0.9 * momentum + 2 * x.T @ (x @ weight) / len(x)
     return weight - rate * momentum, momentum, rate
 
 
 def require_plain(weight, phases, phase, what):
-    expected = _plain_state(tuple(phases), phase)[0].split(len(weight))[current_process().shard]
+    process = current_process()
+    expected = _plain_state(process.run.batch_size, tuple(phases), phase)[0].split(len(weight))[process.shard]
     error = (weight.detach() - expected).abs().max()
     require(error < 1e-9, f"{what} are not those of one process at step {len(phases)}")
 
@@ -101,7 +102,7 @@ def with_trainer(process):
             if phase:
                 _between_phases(model.weight, optimizer.param_groups[0])
                 sleep(run.step_time * process.world.dice.choice([0, 1, 5]))
-            schedule = {"batch_size": BATCH_SIZE, "shuffle": False, "final": ending is None}
+            schedule = {"batch_size": run.batch_size, "shuffle": False, "final": ending is None}
             schedule["micro_batch_size"] = run.micro_batch_size
             schedule["max_steps"] = length if ending in (None, "limit") else None
             for step in trainer.steps(torch.utils.data.TensorDataset(DATA), **schedule):

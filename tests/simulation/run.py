@@ -53,6 +53,8 @@ class Run:
         self.first_evaluations = {step for step in range(self.total_steps) if is_long and dice.random() < 0.2}
         self.gathers = is_long and dice.random() < 0.3 and self.replica_size == 1
         self.micro_batch_size = dice.choice([None, 1]) if self.replica_size > 1 else None
+        # Large enough for several replicas to have several parts each, so that a failure can come between two.
+        self.batch_size = programs.SAMPLES if self.micro_batch_size else programs.BATCH_SIZE
 
     def play(self):
         """Raises `Violation` if a promise is broken or the job does not end."""

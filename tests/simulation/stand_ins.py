@@ -22,6 +22,7 @@ import torch._dynamo  # or an optimizer would, after the heap is frozen
 from elf._base.fsdp import sharding_of
 from elf._base.gpu import GpuMonitor
 from elf._comm.backends import build_backend
+from elf._comm.siblings import Siblings
 from elf._protocol.member import Member
 from elf._state import checkpoint_files, sharded_files
 from elf._state.manager import StateManager
@@ -112,6 +113,7 @@ _STAND_INS = [
         ),
     ),
     (Member, observer.ObservedMember),  # the same, with the referee looking on
+    (Siblings, observer.ObservedSiblings),
     (StateManager, observer.ObservedStateManager),
 ]
 

@@ -53,9 +53,9 @@ def test_no_promise_is_broken_to_replicas(replica_size, seeds):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_found(bug, monkeypatch):
     BUGS[bug](monkeypatch)
-    needs, first = getattr(BUGS[bug], "needs", None), getattr(BUGS[bug], "first_seed", 0)
+    needs = getattr(BUGS[bug], "needs", None)
     with pytest.raises(Violation):
-        for run in (Run(seed, getattr(BUGS[bug], "replica_size", 1)) for seed in range(first, 3000)):
+        for run in (Run(seed, getattr(BUGS[bug], "replica_size", 1)) for seed in range(3000)):
             if not needs or needs & {*run.faults.kinds, run.faults.weather, "phases" if run.phases else None}:
                 run.play()
 
