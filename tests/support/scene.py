@@ -194,3 +194,12 @@ class Scene:
         """The controller starts again from what it had stored. No one is connected yet."""
         record = JobRecord("job", "second file") if lose_file else JobRecord.from_json(self.stored)
         self.job, self._mail, self.cut_off = Job(record, LEASE, self.now), {}, set(self.members)
+
+
+def agreed_to_let_in(joiner, workers):
+    """The members have seen the go, and will switch at their next training batch."""
+    s = Scene(workers)
+    s.arrive(joiner)
+    s.talk()
+    s.train(workers)
+    return s
