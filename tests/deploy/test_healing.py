@@ -157,7 +157,7 @@ def test_a_quota_leaves_a_finished_job_out_of_an_upgrade_until_it_is_imported_ag
     namespace.finish()
 
     namespace.run("kubectl", "delete", "quota", "few")
-    (kept := namespace.folder / "state-elf-0" / "elf.db.imported").rename(kept.with_suffix(""))
+    (kept := namespace.folder / "state-elf-0" / "elf.db.left-out").rename(kept.with_suffix(""))
     namespace.run("kubectl", "delete", "pod", "elf-0")
     namespace.wait(lambda: namespace.info("done").state == "finished", "the import")
     namespace.await_controller()

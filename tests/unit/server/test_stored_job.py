@@ -4,6 +4,7 @@ import base64
 import zlib
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_a_state_file_is_imported_with_all_its_events(tmp_path):
     with closing(Storage(tmp_path / "elf.db")) as storage:
         storage.store(JobRecord.from_json(RECORD), events, {"a": "1"})
     written = {}
-    import_state(tmp_path / "elf.db", SimpleNamespace(claim_all=list, name=str, write=written.__setitem__))
+    import_state(tmp_path / "elf.db", SimpleNamespace(claim_all=list, name=str, write=written.__setitem__), Mock())
     job = read(written["train"])
     assert job == StoredJob("train", RECORD, tuple(events), {"a": "1"})
     later = pb.Event(id=len(events) + 1)
@@ -69,23 +70,35 @@ def test_live_jobs_are_imported_first_and_a_quota_does_not_keep_the_controller_f
 
     mirror = SimpleNamespace(claim_all=list, name=str, write=write)
     with pytest.raises(Unavailable):
-        import_state(tmp_path / "elf.db", mirror)
-    import_state(tmp_path / "elf.db", mirror)
+        import_state(tmp_path / "elf.db", mirror, Mock())
+    import_state(tmp_path / "elf.db", mirror, Mock())
     assert written == ["live"] and (tmp_path / "elf.db.imported").exists()
+    with closing(Storage(tmp_path / "elf.db.left-out")) as storage:
+        assert [record.name for record in storage.records()] == ["done"]
+
+
+def test_a_damaged_state_file_does_not_stop_the_other_controller(tmp_path):
+    (tmp_path / "elf.db").write_text("not a database" * 100)
+    with pytest.raises(ControllerError, match="cannot open the state file"):
+        import_state(tmp_path / "elf.db", None, stop_peer := Mock())
+    stop_peer.assert_not_called()
 
 
 def test_only_what_is_newer_in_the_file_replaces_a_configmap(tmp_path):
     def mirrored(job, time):
-        stored = StoredJob(job, JobRecord(job, "").to_json(), (pb.Event(id=1, time=time),))
+        events = pb.Event(id=1, kind="join", time=time), pb.Event(id=2, kind="interruption", time=9)
+        stored = StoredJob(job, JobRecord(job, "").to_json(), events)
         return stored.to_content() | {"metadata": {"name": job}}
 
     found = [mirrored("older", 1), mirrored("same", 2), mirrored("newer", 3)]
     found.append(mirrored("of a newer release", 1) | {"data": {"format": "2"}})
     with closing(Storage(tmp_path / "elf.db")) as storage:
         for each in found:
-            storage.store(JobRecord(each["metadata"]["name"], ""), [pb.Event(time=2)])
+            storage.store(JobRecord(each["metadata"]["name"], ""), [pb.Event(kind="finish", time=2)])
     written = {}
-    import_state(tmp_path / "elf.db", SimpleNamespace(claim_all=lambda: found, name=str, write=written.__setitem__))
+    import_state(
+        tmp_path / "elf.db", SimpleNamespace(claim_all=lambda: found, name=str, write=written.__setitem__), Mock()
+    )
     assert list(written) == ["older"]
 
 

@@ -63,12 +63,11 @@ class Candidate:
 
     def _begin(self) -> None:
         """Nobody may lead beside a controller that runs alone, or before its jobs are imported."""
-        file = Path(self._state_file) if self._state_file and self._pod.ordinal == 0 else None
-        if file and file.exists():
-            self._lease.delete()  # a peer that has it stops, and waits for this Pod to make the next
-            import_state(file, Mirror(self._api, self._pod.controller))
-        elif runs_alone(self._api, self._pod.peer):
+        if runs_alone(self._api, self._pod.peer):
             self._lease.delete()  # one that a rollback has left
+        if self._state_file and self._pod.ordinal == 0 and (file := Path(self._state_file)).exists():
+            # Without a Lease the peer waits for this Pod to make one.
+            import_state(file, Mirror(self._api, self._pod.controller), stop_peer=self._lease.delete)
         self._has_begun = True
 
     def _contend(self) -> None:

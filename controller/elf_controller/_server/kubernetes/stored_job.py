@@ -36,10 +36,6 @@ class StoredJob:
     events: tuple[pb.Event, ...] = ()
     history: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def last_event_time(self) -> float:
-        return self.events[-1].time if self.events else 0.0
-
     def renumbered(self, ids: Iterator[int]) -> "StoredJob":
         events = copy.deepcopy(self.events)
         for event in events:
