@@ -6,7 +6,7 @@ import shlex
 import signal
 import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from unittest import mock
 
@@ -137,8 +137,8 @@ def test_a_hang_has_stopped_a_job_for_good_only_once_the_next_worker_is_turned_a
         assert [elf("run", *flags, path, **env).returncode for env in ({}, {"CRASH": "1"}, {})] == [1, 1, 3]
 
 
-@pytest.mark.parametrize(("ending", "wait", "code"), [("returns", 600, 1), ("stays away", 0.1, 3), ("left", 600, 3)])
-def test_a_job_has_not_stopped_for_good_while_its_state_may_come_back(script, ending, wait, code):
+@contextmanager
+def newcomer_to_a_job_without_state(script, wait, *, holder_says_goodbye=False):
     path = script("""
         worker = join()
         until(lambda: worker.orders.HasField("dismissal"))
@@ -148,16 +148,34 @@ def test_a_job_has_not_stopped_for_good_while_its_state_may_come_back(script, en
         with FakeWorker(controller.address, "holder") as holder:
             holder.wait_for_rank().report(step=5)
             until(lambda: job_info(controller.address).step == 5)
-            if ending == "left":
+            if holder_says_goodbye:
                 holder.quit()
         until(lambda: job_info(controller.address).state == "interrupted")
         flags = ["--controller", controller.address, "--job-failed-code", 3, "--controller-wait", wait]
         with Background("run", "-n", 1, *flags, path) as run:
-            if ending == "returns":
-                run.expect("for a lost worker to come back")
-                with mock.patch.object(pb, "Hello", partial(pb.Hello, can_resume=True, held_step=5)):
-                    FakeWorker(controller.address, "holder").wait_for_rank().close()
-            assert run.wait() == code
+            yield controller.address, run
+
+
+@pytest.mark.parametrize(("goodbye", "wait"), [(True, 600), (False, 0.1)])
+def test_a_job_has_stopped_for_good_once_nobody_can_bring_its_state_back(script, goodbye, wait):
+    with newcomer_to_a_job_without_state(script, wait, holder_says_goodbye=goodbye) as (_, run):
+        assert run.wait() == 3
+
+
+@pytest.mark.parametrize(("then", "code"), [("return", 75), ("forget", 75), ("signal", 143)])
+def test_a_lost_worker_gets_time_to_bring_the_state_back(script, then, code):
+    with newcomer_to_a_job_without_state(script, 600) as (address, run), ExitStack() as stack:
+        run.expect("for a lost worker to come back")
+        if then == "return":
+            with mock.patch.object(pb, "Hello", partial(pb.Hello, can_resume=True, held_step=9)):
+                holder = stack.enter_context(FakeWorker(address, "holder"))
+            holder.wait_for_rank().report(step=10)
+            holder.finish()
+        elif then == "forget":
+            assert elf("forget", "default", "--controller", address).returncode == 0
+        else:
+            run.process.terminate()
+        assert run.wait() == code
 
 
 def test_an_earlier_finish_does_not_hide_a_broken_script(script):

@@ -72,7 +72,7 @@ def run(
             envvar="ELF_CONTROLLER_WAIT",
             parser=duration,
             metavar="SECONDS",
-            help="How long a named controller has to answer at the start.",
+            help="How long a named controller has to answer at the start, and a lost worker to rescue a failed job.",
         ),
     ] = DEFAULT_CONTROLLER_WAIT,
     listen: Annotated[

@@ -320,7 +320,7 @@ class _Launcher:
             return self._stopped_by
         if job.state == "failed":
             show_error(f"the job failed: {job.reason}")
-            return self._config.job_failed_code if self._has_failed_for_good() else 1
+            return self._failed_jobs_code(job)
         if any(ended.crashed for ended in self._gone):
             raise ElfError("workers crashed, and the job did not finish here; their output is above")
         if not job.state and not any(codes):
@@ -328,20 +328,29 @@ class _Launcher:
         self._log.warning("the workers have left, and the job has not finished", job=job.name, step=job.step)
         return max(LEFT[code] for code in codes)
 
-    def _has_failed_for_good(self) -> bool:
-        """A scheduler that hears so ends every worker, so one that is only cut off first gets time to come back."""
+    def _failed_jobs_code(self, failed: pb.JobInfo) -> int:
+        """A scheduler that hears `job_failed_code` ends every worker, so one that is cut off first gets time."""
         config, events = self._config, self._events()
         if config.job_failed_code == 1 or not stops.is_for_good(events):
-            return False
-        if not stops.holder_may_return(events):
-            return True
+            return 1
+        if self._own or not stops.holder_may_return(events):
+            return config.job_failed_code
         self._log.warning(f"waiting {config.controller_wait:g} s for a lost worker to come back with the job's state")
         deadline = time.monotonic() + config.controller_wait
-        while not self._stopping and (state := self._job().state) in ("failed", ""):
-            if time.monotonic() >= deadline:
-                return state == "failed"
+        while not self._stopped_by and time.monotonic() < deadline:
+            if self._has_gone_on(failed):
+                self._log.info("the job is no longer stopped: start these workers again")
+                return os.EX_TEMPFAIL
             time.sleep(_CHECK_SECONDS)
-        return False
+        return self._stopped_by or (config.job_failed_code if self._job().state == "failed" else 1)
+
+    def _has_gone_on(self, failed: pb.JobInfo) -> bool:
+        """It also runs for a moment, at the same step, whenever a new worker looks for a checkpoint."""
+        try:
+            job = self._client.jobs(failed.name)[0]
+        except ControllerError as error:
+            return isinstance(error, NotFound)
+        return job.state == "finished" or (job.state == "running" and job.step != failed.step)
 
     def _events(self) -> list[pb.Event]:
         with suppress(ControllerError):  # another launcher's controller may have ended

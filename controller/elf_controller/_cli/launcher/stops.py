@@ -1,6 +1,5 @@
 """What a failed job's events say about starting it again."""
 
-import itertools
 from collections.abc import Sequence
 
 from elf_proto import elf_pb2 as pb
@@ -13,7 +12,6 @@ def is_for_good(events: Sequence[pb.Event]) -> bool:
 
 
 def holder_may_return(events: Sequence[pb.Event]) -> bool:
-    """Whether it lacks only its state, and the last worker to have that was not seen to end."""
+    """Whether it lacks only its state, and some worker that had that was not seen to end."""
     stops = [event.cause for event in events if event.kind == "stop"]
-    losses = [before.cause for before, event in itertools.pairwise(events) if event.kind == "interruption"]
-    return stops[-1:] == ["no_state"] and bool(losses) and losses[-1] in ("disconnected", "lease_expired")
+    return stops[-1:] == ["no_state"] and any(event.cause in ("disconnected", "lease_expired") for event in events)
