@@ -2,6 +2,8 @@ from contextlib import closing
 
 import pytest
 
+from elf_controller._server.kubernetes.api import Api
+
 
 @pytest.fixture(scope="session")
 def plane(tmp_path_factory):
@@ -22,3 +24,15 @@ def namespace(plane, tmp_path, monkeypatch):
     namespace = Namespace(plane, tmp_path, monkeypatch)
     with closing(namespace.kubelet):
         yield namespace
+
+
+@pytest.fixture
+def api(plane, namespace, monkeypatch):
+    """With the chart's permissions. Its Pods are created and never run."""
+    from namespace import HELD
+
+    namespace.helm("elf", "elf-controller", podSpec=HELD)
+    plane.write_account(namespace.folder, namespace.name, "elf")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", plane.address[0])
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(plane.address[1]))
+    return Api(namespace.folder)

@@ -9,11 +9,11 @@ from unittest import mock
 
 import grpc
 import pytest
-from namespace import HELD
 
 from elf_controller._core.record import JobRecord
-from elf_controller._server.kubernetes.api import Api, ApiError, Unavailable
-from elf_controller._server.kubernetes.mirror import Mirror, Superseded
+from elf_controller._server.kubernetes.api import ApiError, Unavailable
+from elf_controller._server.kubernetes.fence import Fence, Superseded
+from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.mirrored_storage import MirroredStorage
 from elf_controller._server.kubernetes.stored_job import MAX_EVENTS, description_problem
 from elf_controller._server.manager import Takeover
@@ -28,18 +28,9 @@ pytestmark = pytest.mark.deploy
 
 
 @pytest.fixture
-def api(plane, namespace, monkeypatch):
-    namespace.helm("elf", "elf-controller", podSpec=HELD)
-    plane.write_account(namespace.folder, namespace.name, "elf")
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", plane.address[0])
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(plane.address[1]))
-    return Api(namespace.folder)
-
-
-@pytest.fixture
 def begin_term(api):
     with ExitStack() as stack:
-        yield lambda: stack.enter_context(closing(MirroredStorage(Mirror(api, "elf"))))
+        yield lambda: stack.enter_context(closing(MirroredStorage(Mirror(Fence(api), "elf"))))
 
 
 def serve(storage):
@@ -155,7 +146,7 @@ def test_a_quota_turns_a_new_job_away_and_leaves_the_others_alone(namespace, api
 
 
 def test_an_unreadable_job_is_turned_away_until_it_is_deleted(namespace, api, begin_term):
-    old, name = begin_term(), Mirror(api, "elf").name("newer")
+    old, name = begin_term(), Mirror(Fence(api), "elf").name("newer")
     for job in ("newer", "train"):
         old.store(JobRecord(job, "", last_number=1), [])
     api.patch(f"configmaps/{name}", {"data": {"format": "2"}})

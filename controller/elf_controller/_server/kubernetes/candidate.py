@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from elf_controller._server.kubernetes.api import Api, ApiError, Missing
+from elf_controller._server.kubernetes.fence import Fence
 from elf_controller._server.kubernetes.lease import Lease
 from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.pods import OwnPod, is_routable, runs_alone
@@ -67,7 +68,7 @@ class Candidate:
             self._lease.delete()  # one that a rollback has left
         if self._state_file and self._pod.ordinal == 0 and (file := Path(self._state_file)).exists():
             # Without a Lease the peer waits for this Pod to make one.
-            import_state(file, Mirror(self._api, self._pod.controller), stop_peer=self._lease.delete)
+            import_state(file, Mirror(Fence(self._api), self._pod.controller), stop_peer=self._lease.delete)
         self._has_begun = True
 
     def _contend(self) -> None:

@@ -2,10 +2,12 @@
 
 import time
 import uuid
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from elf_controller._server.kubernetes.api import Api, Missing, Object
 from elf_controller._server.kubernetes.election import LEASE_SECONDS, Election
+from elf_controller._server.kubernetes.fence import Superseded
 
 
 class Lease:
@@ -19,11 +21,20 @@ class Lease:
         """Any thread may ask."""
         return self._election.leads(time.monotonic())
 
+    def confirm(self) -> None:
+        """Unlike `is_held`, it trusts no clock. Any thread may call it."""
+        with suppress(Missing):
+            if self._read()[0] == self._election.identity:
+                return
+        raise Superseded("this controller no longer has the Lease")
+
     def create(self) -> None:
         self._api.create("leases", {"metadata": {"name": self._name}})
 
     def delete(self) -> None:
-        self._api.delete(self._path)
+        """A request that arrives late spares the next one."""
+        with suppress(Missing):
+            self._api.delete(self._path, uid=self._api.get(self._path)["metadata"]["uid"])
 
     def contend(self) -> None:
         """Renews it, or takes it if it is free. Raises `Missing` if it has yet to be created."""

@@ -7,31 +7,27 @@ this term has not stored. This term's own creation then fails, so it must begin 
 
 import hashlib
 import time
-import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
-from elf_controller._server.kubernetes.api import Api, ApiError, Conflict, Missing, Object, Unavailable
+from elf_controller._server.kubernetes.api import Conflict, Missing, Object, Unavailable
+from elf_controller._server.kubernetes.fence import Fence, Superseded
 
 T = TypeVar("T")
 
 _OWNER_LABEL = "elf-state-of"
-_TERM_ANNOTATION = "elf-term"
 _PATIENCE_SECONDS = 5
 _RETRY_SECONDS = 0.2
 _CLAIMING_THREADS = 8
 
 
-class Superseded(ApiError):
-    """That job is no longer this term's."""
-
-
 class Mirror:
     """One term's access. Calls for one job must not overlap."""
 
-    def __init__(self, api: Api, controller: str) -> None:
-        self._api, self._controller, self._term = api, controller, uuid.uuid4().hex
+    def __init__(self, fence: Fence, controller: str) -> None:
+        self._fence, self._api, self._controller = fence, fence.api, controller
         self._versions: dict[str, str] = {}  # by the object's name
 
     def name(self, job: str) -> str:
@@ -41,8 +37,9 @@ class Mirror:
         """Returns them as they were when they became this term's."""
         selector = f"{_OWNER_LABEL}={self._controller}"
         found = _retrying(lambda: list(self._api.metadata("configmaps", labelSelector=selector)))
+        _retrying(self._fence.confirm)
         with ThreadPoolExecutor(_CLAIMING_THREADS) as threads:
-            return list(filter(None, threads.map(self._claim, [each["name"] for each in found])))
+            return list(filter(None, threads.map(self._claim, found)))
 
     def disown(self, name: str) -> None:
         self._versions.pop(name)
@@ -70,14 +67,21 @@ class Mirror:
             del self._versions[name]
 
     def _metadata(self, name: str) -> Object:
-        return {"name": name, "labels": {_OWNER_LABEL: self._controller}, "annotations": {_TERM_ANNOTATION: self._term}}
+        return {"name": name, "labels": {_OWNER_LABEL: self._controller}, "annotations": self._fence.annotations}
 
-    def _claim(self, name: str) -> Object | None:
+    def _claim(self, listed: Object) -> Object | None:
+        path = f"configmaps/{listed['name']}"
+
+        def attempt() -> Object:
+            with suppress(Conflict):  # one call in place of three, for each of perhaps a thousand jobs
+                return self._fence.claim_at(path, {}, listed["resourceVersion"])
+            return self._fence.claim(path, {})
+
         try:
-            stored = _retrying(lambda: self._api.patch(f"configmaps/{name}", {"metadata": self._metadata(name)}))
+            stored = _retrying(attempt)
         except Missing:
             return None
-        self._versions[name] = stored["metadata"]["resourceVersion"]
+        self._versions[listed["name"]] = stored["metadata"]["resourceVersion"]
         return stored
 
     def _persist(self, job: str, attempt: Callable[[], None]) -> None:
@@ -96,7 +100,7 @@ class Mirror:
     def _find_version(self, job: str) -> None:
         """A conflict may come from an attempt of ours whose answer was lost, or from a tool that annotates objects."""
         metadata = self._api.get(f"configmaps/{self.name(job)}")["metadata"]
-        if metadata.get("annotations", {}).get(_TERM_ANNOTATION) != self._term:
+        if not self._fence.has_marked(metadata):
             raise Superseded(f"another controller has stored the job {job!r}")
         self._versions[metadata["name"]] = metadata["resourceVersion"]
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import NamedTuple, Self
 
 from elf_controller._server.kubernetes.api import Api, Conflict, Missing, Object
+from elf_controller._server.kubernetes.fence import Fence
 from elf_proto._errors import UsageError
 from elf_proto._log import get_logger
 
@@ -53,11 +54,13 @@ def runs_alone(api: Api, name: str) -> bool:
     return False
 
 
-def route_service(api: Api, own: OwnPod) -> None:
+def route_service(fence: Fence, own: OwnPod) -> None:
+    """Claims even a Pod whose label is right, since an earlier term may be about to change it."""
     for name, wanted in ((own.peer, None), (own.name, "true")):
         with suppress(Missing):
-            if api.get(f"pods/{name}")["metadata"]["labels"].get(_LEADER_LABEL) != wanted:
-                api.patch(f"pods/{name}", {"metadata": {"labels": {_LEADER_LABEL: wanted}}})
+            metadata = fence.api.get(f"pods/{name}")["metadata"]
+            if metadata["labels"].get(_LEADER_LABEL) != wanted or not fence.has_marked(metadata):
+                fence.claim(f"pods/{name}", {_LEADER_LABEL: wanted})
 
 
 def free_lost_pods(api: Api, own: OwnPod) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from elf_controller._core.record import JobRecord, Stage
 from elf_controller._server.kubernetes.api import Conflict, Object, Unavailable
-from elf_controller._server.kubernetes.mirror import Mirror, Superseded
+from elf_controller._server.kubernetes.fence import Superseded
+from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.stored_job import StoredJob
 from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb

@@ -8,8 +8,9 @@ from contextlib import closing, suppress
 from functools import partial
 
 from elf_controller._server.kubernetes.api import Api, ApiError
+from elf_controller._server.kubernetes.fence import Fence, Superseded
 from elf_controller._server.kubernetes.lease import Lease
-from elf_controller._server.kubernetes.mirror import Mirror, Superseded
+from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.mirrored_storage import MirroredStorage
 from elf_controller._server.kubernetes.pods import OwnPod, free_lost_pods, route_service
 from elf_controller._server.manager import Takeover
@@ -31,6 +32,7 @@ class Term:
     def __init__(self, settings: Settings, api: Api, lease: Lease, pod: OwnPod) -> None:
         self.error: Exception | None = None
         self._settings, self._api, self._lease, self._pod = settings, api, lease, pod
+        self._fence = Fence(api, lease.confirm)
         self._loop_seen = math.inf
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, name="elf-term", daemon=True)
@@ -50,10 +52,10 @@ class Term:
 
     def _run(self) -> None:
         try:
-            storage = MirroredStorage(Mirror(self._api, self._pod.controller))
+            storage = MirroredStorage(Mirror(self._fence, self._pod.controller))
             with closing(Server(self._settings, Takeover(storage, self._check, NOTICE_SECONDS))) as server:
                 self._check()
-                route_service(self._api, self._pod)
+                route_service(self._fence, self._pod)
                 server.log_addresses()
                 self._attend(server, storage)
             if error := server.error():
@@ -68,8 +70,7 @@ class Term:
         while not (self._ending.wait(_POLL_SECONDS) or server.error()):
             if time.monotonic() >= due and self._lease.is_held:
                 rounds += 1
-                # The Service is routed again and again, since a request of the last leader's may come late.
-                _try(partial(route_service, self._api, self._pod))
+                _try(partial(route_service, self._fence, self._pod))  # again, in case someone has changed a label
                 _try(partial(free_lost_pods, self._api, self._pod))
                 if rounds % _CHORES_PER_CATCH_UP == 0:
                     _try(storage.catch_up)
