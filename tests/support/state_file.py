@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-_FORMAT_1 = Path(__file__).parents[1] / "data" / "state-format-1.sql"
+_DATA = Path(__file__).parents[1] / "data"
 
 
 def run_sql(path, script):
@@ -12,7 +12,7 @@ def run_sql(path, script):
         db.executescript(script)
 
 
-def format_1_file(folder):
-    """A state file as the first release wrote it."""
-    run_sql(folder / "state", _FORMAT_1.read_text())
+def stored_file(folder, version):
+    """A state file as the first code with that format wrote it."""
+    run_sql(folder / "state", (_DATA / f"state-format-{version}.sql").read_text())
     return folder / "state"

@@ -11,13 +11,13 @@ from elf_controller._server.storage import Storage
 from elf_proto import elf_pb2 as pb
 from elf_proto._errors import ControllerError
 from support.operating import Background, FakeWorker, elf, fetch, job_info, until
-from support.state_file import format_1_file
+from support.state_file import stored_file
 from support.wire import SECONDS, Wire, hello, refusal
 
 
 @pytest.fixture
 def state(tmp_path):
-    return format_1_file(tmp_path)
+    return stored_file(tmp_path, version=1)
 
 
 def test_a_file_of_format_1_opens_and_its_job_goes_on(state):
@@ -28,6 +28,16 @@ def test_a_file_of_format_1_opens_and_its_job_goes_on(state):
         orders = wire.attend(hello("B"), pb.Status(phase=pb.Status.RUNNING, generation=1)).orders()
         assert (orders.go, orders.leave) == (pb.Seat(generation=2, rank=1, size=3, holders=2), "removed by an operator")
         assert "seed" in wire.attend(hello("K")).orders().dismissal.reason
+
+
+def test_a_file_of_format_2_opens_with_its_figures(tmp_path):
+    with create_controller(state=stored_file(tmp_path, version=2), http="127.0.0.1:0") as controller:
+        job, metrics = job_info(controller.address), fetch(f"http://{controller.http_address}/metrics")[1]
+        events = elf("events", "--controller", controller.address).stdout
+    assert (job.state, job.step, job.loss, job.lost_seconds, job.steps_redone) == ("finished", 2, 0.5, 10, 1)
+    assert job.goodput == pytest.approx(30.020226 / 40.020226)
+    assert 'elf_lost_seconds_total{job_name="default",kind="failure"} 10.0' in metrics
+    assert "b: its connection was lost (cost 10.00 s, 1 step redone)" in events
 
 
 def test_a_controller_that_is_killed_restarts_where_it_was(tmp_path):

@@ -11,12 +11,12 @@ from elf_controller import create_controller
 from elf_controller._server.storage import FORMAT_VERSION, Storage
 from elf_proto._errors import ControllerError
 from support.scene import Scene
-from support.state_file import format_1_file, run_sql
+from support.state_file import run_sql, stored_file
 
 
 @pytest.fixture
 def state(tmp_path):
-    return format_1_file(tmp_path)
+    return stored_file(tmp_path, version=1)
 
 
 def overwrite(path, offset, data):
