@@ -44,7 +44,7 @@ class Container:
         self.pod, self.name, self.node, self.log = pod, pod["metadata"]["name"], node, log
         self.address = _loopback_address()
         self.process = self.variables = self.exit_code = self.kill_at = None
-        self.ready = self.is_reported = False
+        self.ready = False
 
     def signal(self, number):
         """All of its processes, each of which may have a session of its own."""
@@ -119,7 +119,7 @@ class Kubelet:
             if service
             and service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
             and "deletionTimestamp" not in pod["metadata"]
-            and ("Ready", "True") in [(each["type"], each["status"]) for each in pod["status"].get("conditions", [])]
+            and _is_ready(pod)
         ]
 
     def _route(self):
@@ -135,7 +135,8 @@ class Kubelet:
         container, deleted = self.containers.get(metadata["uid"]), "deletionTimestamp" in metadata
         if container is None:
             if not (deleted or pod["spec"].get("schedulingGates")) and (node := self._schedule(pod)):
-                self._plane.request("POST", f"{path}/binding", {"metadata": metadata, "target": {"name": node.name}})
+                named = {key: metadata[key] for key in ("name", "uid")}  # and not its version, which may be past
+                self._plane.request("POST", f"{path}/binding", {"metadata": named, "target": {"name": node.name}})
                 self._start(Container(pod, node, self._folder / f"{metadata['uid']}.log"), path)
         elif not container.node.is_reachable:
             return
@@ -151,8 +152,8 @@ class Kubelet:
             container.process.terminate()
         elif deleted and time.monotonic() > container.kill_at:
             container.kill()
-        elif not (deleted or container.is_reported) and _probe(container):
-            container.ready = container.is_reported = True
+        elif not (deleted or _is_ready(pod)) and _probe(container):  # also after the node controller has said otherwise
+            container.ready = True
             self._report(pod, path, "Running", running={})
 
     def _schedule(self, pod):
@@ -243,6 +244,10 @@ class Kubelet:
 
 def _release(pod):
     return pod["metadata"]["labels"]["app.kubernetes.io/instance"]
+
+
+def _is_ready(pod):
+    return ("Ready", "True") in [(each["type"], each["status"]) for each in pod["status"].get("conditions", [])]
 
 
 def _probe(container):

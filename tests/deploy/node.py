@@ -44,7 +44,6 @@ class Node:
     def bring_back(self):
         for container in self.containers:
             container.signal(signal.SIGCONT)
-            container.is_reported = False
         self.api_link.set()
         self.service_link.set()
 

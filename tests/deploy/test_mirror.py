@@ -27,10 +27,14 @@ from support.operating import HOSTILE, SECONDS, FakeWorker, job_info, until
 pytestmark = pytest.mark.deploy
 
 
+def mirror(api):
+    return Mirror(Fence(api, confirm=lambda: None), "elf")
+
+
 @pytest.fixture
 def begin_term(api):
     with ExitStack() as stack:
-        yield lambda: stack.enter_context(closing(MirroredStorage(Mirror(Fence(api), "elf"))))
+        yield lambda: stack.enter_context(closing(MirroredStorage(mirror(api))))
 
 
 def serve(storage):
@@ -146,7 +150,7 @@ def test_a_quota_turns_a_new_job_away_and_leaves_the_others_alone(namespace, api
 
 
 def test_an_unreadable_job_is_turned_away_until_it_is_deleted(namespace, api, begin_term):
-    old, name = begin_term(), Mirror(Fence(api), "elf").name("newer")
+    old, name = begin_term(), mirror(api).name("newer")
     for job in ("newer", "train"):
         old.store(JobRecord(job, "", last_number=1), [])
     api.patch(f"configmaps/{name}", {"data": {"format": "2"}})

@@ -68,7 +68,8 @@ class Candidate:
             self._lease.delete()  # one that a rollback has left
         if self._state_file and self._pod.ordinal == 0 and (file := Path(self._state_file)).exists():
             # Without a Lease the peer waits for this Pod to make one.
-            import_state(file, Mirror(Fence(self._api), self._pod.controller), stop_peer=self._lease.delete)
+            mirror = Mirror(Fence(self._api, self._lease.confirm_absent), self._pod.controller)
+            import_state(file, mirror, stop_peer=self._lease.delete)
         self._has_begun = True
 
     def _contend(self) -> None:

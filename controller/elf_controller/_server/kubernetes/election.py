@@ -12,6 +12,7 @@ LEAD_SECONDS = 10  # from sending a renewal. The rest allows for clocks that run
 class Election:
     def __init__(self, identity: str) -> None:
         self.identity = identity
+        self.turn = 0  # changes whenever another may have led, even if no time seems to have passed
         self._seen_version = ""
         self._seen_since = math.inf
         self._leads_until = -math.inf
@@ -29,6 +30,7 @@ class Election:
         self._leads_until = sent + LEAD_SECONDS
 
     def resign(self) -> None:
+        self.turn += 1
         self._leads_until = -math.inf
 
     def leads(self, now: float) -> bool:

@@ -19,25 +19,21 @@ class Superseded(ApiError):
 
 
 class Fence:
-    """`confirm` asks the API server whose the Lease is, and raises `Superseded` unless it is this term's."""
+    """`confirm` reads the Lease, and raises `Superseded` if a later term may have begun."""
 
-    def __init__(self, api: Api, confirm: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, api: Api, confirm: Callable[[], None]) -> None:
         self.api, self.confirm = api, confirm
         self.annotations = {_TERM_ANNOTATION: uuid.uuid4().hex}
 
     def has_marked(self, metadata: Object) -> bool:
         return self.annotations.items() <= dict(metadata.get("annotations", {})).items()
 
-    def claim(self, path: str, labels: Mapping[str, str | None]) -> Object:
-        """Also sets those labels. Returns the object as it then is."""
+    def claim(self, path: str, version: str, labels: Mapping[str, str | None] = {}) -> Object:
+        """Call `confirm` between reading `version` and this. Returns the object with the mark and those labels."""
         for _ in range(_ATTEMPTS):
+            with suppress(Conflict):
+                metadata = {"resourceVersion": version, "labels": labels, "annotations": self.annotations}
+                return self.api.patch(path, {"metadata": metadata})
             version = self.api.get(path)["metadata"]["resourceVersion"]
             self.confirm()
-            with suppress(Conflict):
-                return self.claim_at(path, labels, version)
         raise Conflict(f"PATCH {path} failed: something else keeps changing it")
-
-    def claim_at(self, path: str, labels: Mapping[str, str | None], version: str) -> Object:
-        """For a version that was read before a call of `confirm`."""
-        metadata = {"resourceVersion": version, "labels": labels, "annotations": self.annotations}
-        return self.api.patch(path, {"metadata": metadata})

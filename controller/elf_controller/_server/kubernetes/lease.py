@@ -21,12 +21,22 @@ class Lease:
         """Any thread may ask."""
         return self._election.leads(time.monotonic())
 
+    @property
+    def turn(self) -> int:
+        return self._election.turn
+
     def confirm(self) -> None:
         """Unlike `is_held`, it trusts no clock. Any thread may call it."""
         with suppress(Missing):
             if self._read()[0] == self._election.identity:
                 return
         raise Superseded("this controller no longer has the Lease")
+
+    def confirm_absent(self) -> None:
+        """That is, that nobody can lead."""
+        with suppress(Missing):
+            self._read()
+            raise Superseded("the Lease has been made again")
 
     def create(self) -> None:
         self._api.create("leases", {"metadata": {"name": self._name}})

@@ -9,7 +9,6 @@ import hashlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import TypeVar
 
 from elf_controller._server.kubernetes.api import Conflict, Missing, Object, Unavailable
@@ -70,18 +69,12 @@ class Mirror:
         return {"name": name, "labels": {_OWNER_LABEL: self._controller}, "annotations": self._fence.annotations}
 
     def _claim(self, listed: Object) -> Object | None:
-        path = f"configmaps/{listed['name']}"
-
-        def attempt() -> Object:
-            with suppress(Conflict):  # one call in place of three, for each of perhaps a thousand jobs
-                return self._fence.claim_at(path, {}, listed["resourceVersion"])
-            return self._fence.claim(path, {})
-
+        name = listed["name"]
         try:
-            stored = _retrying(attempt)
+            stored = _retrying(lambda: self._fence.claim(f"configmaps/{name}", listed["resourceVersion"]))
         except Missing:
             return None
-        self._versions[listed["name"]] = stored["metadata"]["resourceVersion"]
+        self._versions[name] = stored["metadata"]["resourceVersion"]
         return stored
 
     def _persist(self, job: str, attempt: Callable[[], None]) -> None:

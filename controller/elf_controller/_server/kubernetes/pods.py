@@ -56,11 +56,17 @@ def runs_alone(api: Api, name: str) -> bool:
 
 def route_service(fence: Fence, own: OwnPod) -> None:
     """Claims even a Pod whose label is right, since an earlier term may be about to change it."""
-    for name, wanted in ((own.peer, None), (own.name, "true")):
+    claims = []
+    for path, wanted in ((f"pods/{own.peer}", None), (f"pods/{own.name}", "true")):
         with suppress(Missing):
-            metadata = fence.api.get(f"pods/{name}")["metadata"]
+            metadata = fence.api.get(path)["metadata"]
             if metadata["labels"].get(_LEADER_LABEL) != wanted or not fence.has_marked(metadata):
-                fence.claim(f"pods/{name}", {_LEADER_LABEL: wanted})
+                claims.append((path, metadata["resourceVersion"], {_LEADER_LABEL: wanted}))
+    if claims:
+        fence.confirm()
+    for claim in claims:
+        with suppress(Missing):
+            fence.claim(*claim)
 
 
 def free_lost_pods(api: Api, own: OwnPod) -> None:

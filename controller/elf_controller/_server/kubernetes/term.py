@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
 
 from elf_controller._server.kubernetes.api import Api, ApiError
@@ -20,7 +21,8 @@ from elf_proto._client import NOTICE_SECONDS
 from elf_proto._log import get_logger
 
 _CHORE_SECONDS = 5
-_CHORES_PER_CATCH_UP = 6  # each rewrites every running job, and etcd keeps all versions for minutes
+_REROUTE_SECONDS = 1
+_CATCH_UP_SECONDS = 30  # each rewrites every running job, and etcd keeps all versions for minutes
 _POLL_SECONDS = 0.1
 _STALL_SECONDS = 30
 _END_SECONDS = 20
@@ -32,7 +34,7 @@ class Term:
     def __init__(self, settings: Settings, api: Api, lease: Lease, pod: OwnPod) -> None:
         self.error: Exception | None = None
         self._settings, self._api, self._lease, self._pod = settings, api, lease, pod
-        self._fence = Fence(api, lease.confirm)
+        self._fence, self._turn = Fence(api, lease.confirm), lease.turn
         self._loop_seen = math.inf
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, name="elf-term", daemon=True)
@@ -55,7 +57,6 @@ class Term:
             storage = MirroredStorage(Mirror(self._fence, self._pod.controller))
             with closing(Server(self._settings, Takeover(storage, self._check, NOTICE_SECONDS))) as server:
                 self._check()
-                route_service(self._fence, self._pod)
                 server.log_addresses()
                 self._attend(server, storage)
             if error := server.error():
@@ -66,26 +67,44 @@ class Term:
             self.error = error
 
     def _attend(self, server: Server, storage: MirroredStorage) -> None:
-        due, rounds = 0.0, 0
-        while not (self._ending.wait(_POLL_SECONDS) or server.error()):
-            if time.monotonic() >= due and self._lease.is_held:
-                rounds += 1
-                _try(partial(route_service, self._fence, self._pod))  # again, in case someone has changed a label
-                _try(partial(free_lost_pods, self._api, self._pod))
-                if rounds % _CHORES_PER_CATCH_UP == 0:
-                    _try(storage.catch_up)
-                due = time.monotonic() + _CHORE_SECONDS
+        chores = [
+            _Chore(partial(route_service, self._fence, self._pod), _CHORE_SECONDS, _REROUTE_SECONDS),
+            _Chore(partial(free_lost_pods, self._api, self._pod), _CHORE_SECONDS, _CHORE_SECONDS),
+            _Chore(storage.catch_up, _CATCH_UP_SECONDS, _CATCH_UP_SECONDS, due=time.monotonic() + _CATCH_UP_SECONDS),
+        ]
+        while not (self._ending.is_set() or server.error()):
+            for chore in chores:
+                if self._leads:
+                    chore.run_if_due()
+            self._ending.wait(_POLL_SECONDS)
+
+    @property
+    def _leads(self) -> bool:
+        return self._lease.is_held and self._lease.turn == self._turn
 
     def _check(self) -> None:
         self._loop_seen = time.monotonic()
-        if not self._lease.is_held:
-            raise Superseded("the Lease has run out, or another controller has it")
+        if not self._leads:
+            raise Superseded("the Lease has run out, or another controller has had it")
 
 
-def _try(chore: Callable[[], None]) -> None:
-    try:
-        chore()
-    except Superseded:
-        raise
-    except ApiError as error:
-        get_logger().warning(f"{error}; trying again later")
+@dataclass
+class _Chore:
+    """No decision depends on one, so the jobs are served even while it fails."""
+
+    work: Callable[[], None]
+    seconds: float  # until the next time
+    retry_seconds: float
+    due: float = -math.inf
+
+    def run_if_due(self) -> None:
+        if time.monotonic() < self.due:
+            return
+        try:
+            self.work()
+            self.due = time.monotonic() + self.seconds
+        except Superseded:
+            raise
+        except ApiError as error:
+            get_logger().warning(f"{error}; trying again later")
+            self.due = time.monotonic() + self.retry_seconds
