@@ -77,6 +77,23 @@ def test_live_jobs_are_imported_first_and_a_quota_does_not_keep_the_controller_f
         assert [record.name for record in storage.records()] == ["done"]
 
 
+def test_an_import_spoils_nothing_that_an_earlier_one_has_kept(tmp_path):
+    def contents(name):
+        with closing(Storage(tmp_path / name)) as storage:
+            return {job.name: [event.kind for event in storage.all_events(job.name)] for job in storage.records()}
+
+    kinds = ["start", "finish"]
+    mirror = SimpleNamespace(claim_all=list, name=str, write=Mock(side_effect=ApiError("exceeded quota")))
+    for jobs in ("ab", "cb", "d"):  # each file counts its events from 1
+        with closing(Storage(tmp_path / "elf.db")) as storage:
+            for job in jobs:
+                storage.store(JobRecord(job, ""), [pb.Event(job=job, kind=kind) for kind in kinds])
+        import_state(tmp_path / "elf.db", mirror, Mock())
+    assert contents("elf.db.left-out") == dict.fromkeys("abcd", kinds)
+    kept = [contents(f"elf.db.imported{ending}") for ending in ("", "-2", "-3")]
+    assert kept == [dict.fromkeys(jobs, kinds) for jobs in ("ab", "cb", "d")]
+
+
 def test_a_damaged_state_file_does_not_stop_the_other_controller(tmp_path):
     (tmp_path / "elf.db").write_text("not a database" * 100)
     with pytest.raises(ControllerError, match="cannot open the state file"):

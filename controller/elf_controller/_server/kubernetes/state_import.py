@@ -1,5 +1,6 @@
 """Moves the jobs of a controller that ran alone from its state file to the mirror."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -24,11 +25,22 @@ def import_state(path: Path, mirror: Mirror, stop_peer: Callable[[], None]) -> N
     stop_peer()
     mirrored = {each["metadata"]["name"]: each for each in mirror.claim_all()}
     if left_out := [job for job in jobs if not _import(job, mirror, mirrored.get(mirror.name(job.name)))]:
-        with closing(Storage(f"{path}.left-out")) as storage:
-            for job in left_out:
-                storage.store(JobRecord.from_json(job.record), job.events, job.history)
-    kept = path.rename(f"{path}.imported")
+        _set_aside(left_out, Path(f"{path}.left-out"))
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    kept = path.rename(next(name for ending in endings if not (name := Path(f"{path}.imported{ending}")).exists()))
     get_logger().info("imported the state file", kept_as=str(kept))
+
+
+def _set_aside(jobs: Sequence[StoredJob], path: Path) -> None:
+    """The file may have jobs from an earlier import, whose events were numbered apart from these."""
+    with closing(Storage(path)) as storage:
+        for job in jobs:
+            storage.forget(job.name)
+        taken = {event.id for event in storage.all_events("")}
+        is_clash = any(event.id in taken for job in jobs for event in job.events)
+        for job in jobs:
+            events = job.renumbered(iter(storage.next_event_id, None)).events if is_clash else job.events
+            storage.store(JobRecord.from_json(job.record), events, job.history)
 
 
 def _read(path: Path) -> list[StoredJob]:
