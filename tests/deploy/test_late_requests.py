@@ -16,9 +16,8 @@ from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.mirrored_storage import MirroredStorage
 from elf_controller._server.kubernetes.pods import OwnPod, route_service
 from elf_controller._server.kubernetes.term import Term
-from elf_controller._server.server import Server
 from elf_controller._server.settings import Settings
-from support.operating import SECONDS, FakeWorker, until
+from support.operating import SECONDS, until
 
 pytestmark = pytest.mark.deploy
 
@@ -39,9 +38,25 @@ class HeldUp(Api):
         return super()._call(method, path, *args, **options)
 
 
+class Refusing(Api):
+    """As an admission policy does with changes to those Pods."""
+
+    def __init__(self, account, pods):
+        super().__init__(account)
+        self.pods, self.refusals = pods, 0
+
+    def patch(self, path, changes):
+        if path.removeprefix("pods/") in self.pods:
+            self.refusals += 1
+            raise ApiError("denied")
+        return super().patch(path, changes)
+
+
 @pytest.fixture
 def api(api, namespace, monkeypatch):
-    """With both Pods, a job, and a Lease that never runs out."""
+    """With both Pods, a job, and a Lease that never runs out. Only the test decides which request is late."""
+    for wait in ("api._CALL_SECONDS", "api._CONFIGMAP_SECONDS", "term._END_SECONDS"):
+        monkeypatch.setattr(f"elf_controller._server.kubernetes.{wait}", SECONDS)
     monkeypatch.setattr("elf_controller._server.kubernetes.election.LEAD_SECONDS", math.inf)
     namespace.wait(lambda: len(namespace.get("pods")["items"]) == 2, "the Pods")
     lease = Lease(api, "elf", "elf-0")
@@ -120,24 +135,31 @@ def test_a_term_ends_if_another_has_had_the_lease_even_though_it_is_back(api):
             assert isinstance(until(lambda: term.error), Superseded)
 
 
-def test_a_leader_serves_while_it_cannot_write_pods_and_is_routed_once_it_can(api, monkeypatch):
-    def refuse_pods(path, changes):
-        if path.startswith("pods") and not mended.is_set():
-            refused.set()
-            raise ApiError("an admission webhook is down")
-        return Api.patch(api, path, changes)
+@pytest.mark.parametrize(
+    ("labelled", "refusing", "meanwhile"),
+    [
+        ("elf-0", ["elf-0", "elf-1"], ["elf-0"]),
+        (None, ["elf-1"], ["elf-0"]),
+        ("elf-1", ["elf-1"], ["elf-0", "elf-1"]),
+    ],
+)
+def test_a_leader_that_workers_can_reach_serves_while_a_pod_refuses_writes(
+    namespace, api, labelled, refusing, meanwhile
+):
+    if labelled:
+        api.patch(f"pods/{labelled}", {"metadata": {"labels": {"elf-leader": "true"}}})
+    guarded = Refusing(namespace.folder, refusing)
+    with leading(guarded, "elf-0", take_lease(api, "elf-0")) as term:
+        until(lambda: guarded.refusals > 2 * len(refusing) or term.error)  # so it is trying again and again
+        assert routed(api) == meanwhile
+        guarded.pods = []
+        until(lambda: len(set(marks(api))) == 1 or term.error)
+        assert (routed(api), term.is_over) == (["elf-0"], False)
 
-    refused, mended, servers = Event(), Event(), []
-    monkeypatch.setattr(api, "patch", refuse_pods)
-    monkeypatch.setattr(Server, "log_addresses", lambda server: servers.append(server))
-    with leading(api, "elf-0", take_lease(api, "elf-0")) as term:
-        assert refused.wait(SECONDS)
-        with FakeWorker(servers[0].address, "a") as worker:
-            worker.wait_for_rank()
-        assert routed(api) == []
-        mended.set()
-        until(lambda: routed(api) == ["elf-0"])
-        assert not term.is_over
+
+def test_a_leader_that_workers_cannot_reach_ends_its_term_before_it_takes_them_for_lost(namespace, api):
+    with leading(Refusing(namespace.folder, ["elf-0"]), "elf-0", take_lease(api, "elf-0")) as term:
+        assert "denied" in str(until(lambda: term.error))
 
 
 def test_a_late_import_takes_no_job_from_a_leader(namespace, api):

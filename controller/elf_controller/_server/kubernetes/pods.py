@@ -54,19 +54,30 @@ def runs_alone(api: Api, name: str) -> bool:
     return False
 
 
+def has_leader_label(api: Api, name: str) -> bool:
+    return bool(api.get(f"pods/{name}")["metadata"]["labels"].get(_LEADER_LABEL) == "true")
+
+
 def route_service(fence: Fence, own: OwnPod) -> None:
     """Claims even a Pod whose label is right, since an earlier term may be about to change it."""
-    claims = []
-    for path, wanted in ((f"pods/{own.peer}", None), (f"pods/{own.name}", "true")):
+    labels, versions = {own.peer: None, own.name: "true"}, {}
+    for name, wanted in labels.items():
         with suppress(Missing):
-            metadata = fence.api.get(path)["metadata"]
+            metadata = fence.api.get(f"pods/{name}")["metadata"]
             if metadata["labels"].get(_LEADER_LABEL) != wanted or not fence.has_marked(metadata):
-                claims.append((path, metadata["resourceVersion"], {_LEADER_LABEL: wanted}))
-    if claims:
+                versions[name] = metadata["resourceVersion"]
+
+    def claim(name: str) -> None:
+        if name in versions:
+            with suppress(Missing):
+                fence.claim(f"pods/{name}", versions[name], {_LEADER_LABEL: labels[name]})
+
+    if versions:
         fence.confirm()
-    for claim in claims:
-        with suppress(Missing):
-            fence.claim(*claim)
+    try:
+        claim(own.peer)
+    finally:
+        claim(own.name)  # a Service that leads to both Pods is better than one that leads to none
 
 
 def free_lost_pods(api: Api, own: OwnPod) -> None:

@@ -13,7 +13,7 @@ from elf_controller._server.kubernetes.fence import Fence, Superseded
 from elf_controller._server.kubernetes.lease import Lease
 from elf_controller._server.kubernetes.mirror import Mirror
 from elf_controller._server.kubernetes.mirrored_storage import MirroredStorage
-from elf_controller._server.kubernetes.pods import OwnPod, free_lost_pods, route_service
+from elf_controller._server.kubernetes.pods import OwnPod, free_lost_pods, has_leader_label, route_service
 from elf_controller._server.manager import Takeover
 from elf_controller._server.server import Server
 from elf_controller._server.settings import Settings
@@ -57,6 +57,7 @@ class Term:
             storage = MirroredStorage(Mirror(self._fence, self._pod.controller))
             with closing(Server(self._settings, Takeover(storage, self._check, NOTICE_SECONDS))) as server:
                 self._check()
+                self._become_reachable()
                 server.log_addresses()
                 self._attend(server, storage)
             if error := server.error():
@@ -65,6 +66,14 @@ class Term:
                 storage.catch_up()
         except Exception as error:
             self.error = error
+
+    def _become_reachable(self) -> None:
+        """Or the term must end: it would take all workers for lost."""
+        try:
+            route_service(self._fence, self._pod)
+        except ApiError as error:
+            if isinstance(error, Superseded) or not has_leader_label(self._api, self._pod.name):
+                raise
 
     def _attend(self, server: Server, storage: MirroredStorage) -> None:
         chores = [
@@ -90,7 +99,7 @@ class Term:
 
 @dataclass
 class _Chore:
-    """No decision depends on one, so the jobs are served even while it fails."""
+    """The jobs are served even while one fails."""
 
     work: Callable[[], None]
     seconds: float  # until the next time
